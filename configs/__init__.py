@@ -1,0 +1,1 @@
+"""Config files, the authors' settings and the papers' tables, as data."""

@@ -1,0 +1,22 @@
+"""Prompt learning for CLIP: `fit` a classifier to a folder of images, or `load` a trained one."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from atprompt.errors import UserError
+
+if TYPE_CHECKING:
+    from atprompt.api.classifier import Classifier, load
+    from atprompt.api.fitting import fit
+
+__version__ = "0.1.0"
+__all__ = ["Classifier", "UserError", "fit", "load"]
+
+_HOMES = {"Classifier": "classifier", "load": "classifier", "fit": "fitting"}
+
+
+def __getattr__(name: str) -> Any:
+    """Import PyTorch on first use, so that `atprompt --help` does not wait for it."""
+    if name not in _HOMES:
+        raise AttributeError(f"module 'atprompt' has no attribute {name!r}")
+    return getattr(import_module(f"atprompt.api.{_HOMES[name]}"), name)

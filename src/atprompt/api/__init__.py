@@ -1,0 +1,1 @@
+"""The Python interface: fit, load, predict and export."""

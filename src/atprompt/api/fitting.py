@@ -1,0 +1,162 @@
+"""From labelled images to a classifier, through the same trainers and loop as `train.py`."""
+
+import os
+import shutil
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+import torch
+import xxhash
+
+from atprompt import registry
+from atprompt.api.classifier import Classifier, PathLike, resolve_device
+from atprompt.api.evaluation import Evaluation
+from atprompt.config.merge import merge
+from atprompt.console import progress, silenced
+from atprompt.data.user_files import read_labelled
+from atprompt.engine import models
+from atprompt.engine.feed import features, frozen
+from atprompt.engine.folder import RunFolder
+from atprompt.engine.method import unit
+from atprompt.engine.trainer import Trainer
+from atprompt.errors import require
+from atprompt.experiments.planning import applicable
+from atprompt.files import write_json
+from atprompt.images.reading import UnreadableImage
+from atprompt.prompts.prompt import template_features
+
+DEFAULT_TRAINER, SEARCH = "ATPBlend", "AttributeSearch"
+WORK = ".unfinished"  # in the output folder, until the model is saved
+
+
+def fit(
+    data: PathLike,
+    *,
+    trainer: str = DEFAULT_TRAINER,
+    backbone: str | None = None,
+    attributes: Sequence[str] | None = None,
+    shots: int | None = None,
+    epochs: int | None = None,
+    template: str | None = None,
+    hold_out: bool = True,
+    seed: int = 1,
+    precision: str = "fp16",
+    device: str | torch.device | None = None,
+    settings: Mapping[str, Any] | None = None,
+    output: PathLike | None = None,
+    verbose: bool = False,
+) -> Classifier:
+    """Train on `data`: a folder per class, with or without train/val/test folders, or a CSV of paths and labels.
+
+    Without a test split, a fifth of each class is held out unless `hold_out` is False. The scores on those images
+    are the result's `evaluation`, which is None if there are none. `attributes` are words, or "search". `settings`
+    are any further config keys. With `output`, the model is saved there, and an interrupted call resumes.
+    """
+    kind, folder = registry.trainer(trainer), Path(output).expanduser() if output else None
+    words = [attributes] if isinstance(attributes, str) else attributes
+    require(words is None or kind.anchored, f"{trainer} has no attributes. Use a trainer whose name starts with ATP.")
+    require(shots is None or shots > 0, f"shots must be above 0, not {shots}.")
+    require(epochs is None or epochs >= 0, f"epochs must not be negative, but is {epochs}.")
+    if folder:
+        require(
+            not RunFolder(folder).model.exists(),
+            f"{folder} already holds a model. Choose another folder, or remove it.",
+        )
+        free = not folder.exists() or (folder.is_dir() and ((folder / WORK).is_dir() or not any(folder.iterdir())))
+        require(free, f"{folder} exists and is not an empty folder. Choose another.")
+    splits = read_labelled(Path(data))
+    require(
+        len({item.label for item in splits.train}) >= 2,
+        f"{data} needs training images of two classes or more, in a folder each.",
+    )
+    given = {
+        "TRAINER.NAME": trainer,
+        "DATASET.NAME": "ImageFolder",
+        "DATASET.ROOT": os.path.abspath(os.path.expanduser(data)),
+        "DATASET.NUM_SHOTS": shots,
+        "DATASET.TEMPLATE": template,
+        "DATASET.HOLD_OUT": hold_out,
+        "TRAINER.PROTOCOL": "base2new",  # the settings that were made for unseen classes
+        "MODEL.BACKBONE.NAME": backbone and os.fspath(backbone),
+        "OPTIM.MAX_EPOCH": epochs,
+        f"TRAINER.{kind.method.group()}.PREC": precision,
+        "SEED": seed,
+        "USE_CUDA": resolve_device(device).type == "cuda",
+        "TEST.NO_TEST": True,
+    }
+    chosen = {key: value for key, value in given.items() if value is not None} | dict(settings or {})
+
+    with ExitStack() as stack:
+        stack.enter_context(torch.inference_mode(False))
+        stack.enter_context(torch.enable_grad())
+        stack.enter_context(silenced(bars=verbose))
+        files = [
+            (item, os.path.exists(item.impath) and os.stat(item.impath).st_mtime_ns)
+            for split in splits
+            for item in split
+        ]
+        identity = xxhash.xxh3_64_hexdigest(ascii([chosen, words, files]).encode())
+        work = folder / WORK / identity if folder else Path(stack.enter_context(TemporaryDirectory()))
+        searching = words is not None and list(words) == ["search"]
+        for_search = {key: value for key, value in chosen.items() if searching and key.startswith("TRAINER.SEARCH.")}
+        chosen = {key: value for key, value in chosen.items() if key not in for_search} | {
+            "OUTPUT_DIR": str(work / "train")
+        }
+        if words is not None and not searching:
+            chosen["TRAINER.ATPROMPT.ATTRIBUTES"] = list(words)
+        learner = kind(merge([chosen]))
+        _check_images(learner)
+        if searching:
+            own = {
+                "TRAINER.NAME": SEARCH,
+                "TRAINER.SEARCH.PREC": precision,
+                "OPTIM.MAX_EPOCH": -1,
+                "OUTPUT_DIR": str(work / "search"),
+            }
+            registry.trainer(SEARCH)(merge([applicable(SEARCH, chosen), own, for_search])).train()
+            learner = kind(merge([chosen, {"TRAINER.ATPROMPT.ATTRIBUTES_FROM": own["OUTPUT_DIR"]}]))
+        learner.train()
+        classifier = Classifier(learner.model.eval(), models.open_checkpoint(learner.folder.path))
+        classifier.evaluation = _evaluate(learner)
+    if folder:
+        scores = classifier.evaluation.to_json() if classifier.evaluation else {"accuracy": None}
+        write_json(RunFolder(folder).results, scores | {"trainer": trainer, "attributes": classifier.attributes})
+        if classifier.evaluation:
+            classifier.evaluation.draw(folder / "confusion.png")
+        classifier.save(folder)
+        shutil.rmtree(folder / WORK)
+    return classifier
+
+
+def _check_images(trainer: Trainer) -> None:
+    """Name every unreadable image at once, before any training."""
+    problems = []
+    with progress("Reading", sum(map(len, trainer.feeds.values())), unit="image") as bar:
+        for feed in trainer.feeds.values():
+            for problem in feed.images.problems():
+                problems += [problem] * bool(problem)
+                bar.update()
+    if problems:
+        raise UnreadableImage(
+            "\n".join([f"{len(problems):,} of the images cannot be read, so nothing was trained.", *problems])
+        )
+
+
+@torch.no_grad()
+def _evaluate(trainer: Trainer) -> Evaluation | None:
+    if not (feed := trainer.feeds.get("test")):
+        return None
+    model, names = trainer.model, trainer.dataset.classnames
+    score, plain = model.scorer(names), unit(template_features(model.clip, trainer.cfg.DATASET.TEMPLATE, names))
+    ours, zero_shot = [], []
+    with progress("Testing", len(feed), unit="image") as bar:
+        for views in feed.centred(model):
+            images = features(model, views)
+            ours += score(images).argmax(1).tolist()
+            zero_shot += ((frozen(model, views) if model.prompts_images else images) @ plain.T).argmax(1).tolist()
+            bar.update(len(views))
+    labels = feed.labels.tolist()
+    return Evaluation(names, labels, ours, Evaluation(names, labels, zero_shot))

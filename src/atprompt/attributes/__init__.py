@@ -1,0 +1,1 @@
+"""Finding attributes: asking a language model for bases, and ranking their combinations."""

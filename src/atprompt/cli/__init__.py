@@ -1,0 +1,68 @@
+"""The `atprompt` command. Each module here declares arguments, and imports PyTorch only once it has work to do."""
+
+import argparse
+import os
+import sys
+import warnings
+from collections.abc import Sequence
+from importlib import import_module
+from typing import NoReturn
+
+from atprompt import __version__
+from atprompt.cli.common import split_pairs
+from atprompt.errors import UserError
+
+# Command: its module, and what it does. The module has `<command>_arguments(parser)` and `<command>(args)`.
+COMMANDS = {
+    "fit": ("classifier", "train a classifier on a folder or CSV of images"),
+    "predict": ("classifier", "classify images with a trained model"),
+    "export": ("classifier", "write a model's class weights, or the model as ONNX"),
+    "train": ("training", "train or test one run, with CoOp's flags and keys"),
+    "protocol": ("training", "run one step of a paper's protocol, as the scripts do"),
+    "attributes": ("discovery", "get attribute bases, from a language model or from the paper"),
+    "search": ("discovery", "search for the best attributes, and optionally train with them"),
+    "profile": ("experiments", "score and plot how meta tokens cluster by augmentation"),
+    "reproduce": ("experiments", "run a table of either paper"),
+    "sweep": ("experiments", "run a grid of your own"),
+    "report": ("experiments", "turn finished runs into tables and charts"),
+    "data": ("storage", "download, check or list datasets"),
+    "cache": ("storage", "show or clear the feature store"),
+}
+
+
+def main(argv: Sequence[str] | None = None) -> NoReturn:
+    argv = list(sys.argv[1:] if argv is None else argv)
+    listed = "\n".join(f"  {name:12}{purpose}" for name, (_, purpose) in COMMANDS.items())
+    top = argparse.ArgumentParser(
+        "atprompt",
+        description="Prompt learning for CLIP.",
+        epilog=f"commands:\n{listed}\n\nRun `atprompt COMMAND --help` for more.",
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
+    top.add_argument("--version", action="version", version=__version__)
+    top.add_argument("command", choices=COMMANDS, metavar="COMMAND")
+    command = top.parse_args(argv[:1]).command
+    home, purpose = COMMANDS[command]
+    module = import_module(f"atprompt.cli.{home}")
+    parser = argparse.ArgumentParser(
+        f"atprompt {command}", description=f"{purpose[0].upper()}{purpose[1:]}.", allow_abbrev=False
+    )
+    getattr(module, f"{command}_arguments")(parser)
+    words, pairs = split_pairs(argv[1:]) if parser.get_default("pairs") is not None else (argv[1:], [])
+    args = parser.parse_intermixed_args(words)
+    if pairs:
+        args.pairs = [*args.pairs, *pairs]
+    try:
+        with warnings.catch_warnings():
+            warnings.showwarning = lambda message, *_, **__: print(f"Warning: {message}", file=sys.stderr)
+            status = getattr(module, command)(args)
+    except BrokenPipeError:  # as in `atprompt predict ... | head`
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        status = 141
+    except (UserError, OSError) as error:
+        print(f"Error: {error}", file=sys.stderr)
+        status = 1
+    except KeyboardInterrupt:
+        print("Interrupted. A training command goes on from its last checkpoint when run again.", file=sys.stderr)
+        status = 130
+    sys.exit(status or 0)

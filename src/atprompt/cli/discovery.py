@@ -1,0 +1,167 @@
+"""`atprompt attributes` and `atprompt search`."""
+
+import sys
+from argparse import ArgumentParser, Namespace
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from atprompt.cli.common import add_root, add_run_arguments, run_settings
+from atprompt.errors import require
+
+BASES, SEARCH = "TRAINER.SEARCH.BASES", "AttributeSearch"
+COUNT, BATCH, TIMEOUT = 5, 20, 120.0
+
+
+def _add_language_model(parser: ArgumentParser) -> None:
+    add = parser.add_argument_group(
+        "language model", "Nothing is sent without --base-url. The key is read from OPENAI_API_KEY."
+    ).add_argument
+    add("--base-url", metavar="URL", help="an OpenAI-compatible endpoint, such as https://api.openai.com/v1")
+    add("--model", help="the model's name at that endpoint")
+    add("-n", "--count", type=int, metavar="N", help=f"how many bases (default: {COUNT})")
+    add("--batch-size", type=int, metavar="N", help=f"classes in a request (default: {BATCH})")
+    add("--timeout", type=float, metavar="SECONDS", help=f"for each request (default: {TIMEOUT:g})")
+
+
+def _asks(args: Namespace) -> bool:
+    numbers = [number for number in (args.count, args.batch_size, args.timeout) if number is not None]
+    require(bool(args.base_url) == bool(args.model), "To ask a language model, give both --base-url and --model.")
+    require(args.base_url or not numbers, "--count, --batch-size and --timeout need --base-url and --model.")
+    require(all(number > 0 for number in numbers), "--count, --batch-size and --timeout must be above 0.")
+    return bool(args.base_url)
+
+
+def _query(args: Namespace, names: list[str], record: Path) -> list[str]:
+    from atprompt.attributes.query import LanguageModel, query_bases
+    from atprompt.files import write_json
+
+    model = LanguageModel(args.base_url, args.model, args.timeout or TIMEOUT)
+    bases = query_bases(model, names, args.count or COUNT, args.batch_size or BATCH)
+    write_json(
+        record,
+        {
+            "bases": bases,
+            "classes": names,
+            "base_url": model.base_url,
+            "model": model.model,
+            "transcript": model.transcript,
+        },
+    )
+    print(f"The questions and replies are in {record}", file=sys.stderr)
+    return bases
+
+
+def _usual(dataset: str) -> dict[str, Any]:
+    from atprompt import registry
+    from atprompt.config.resolve import recipe
+
+    return recipe(registry.trainer(SEARCH), dataset and registry.dataset(dataset).__name__)
+
+
+def _base_classes(dataset: str, root: str) -> list[str]:
+    from atprompt import registry
+
+    return registry.dataset(dataset).names(root, _usual(dataset)["DATASET.SUBSAMPLE_CLASSES"])
+
+
+def attributes_arguments(parser: ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--dataset", default="", help="use this dataset's base class names")
+    add("--classes", nargs="+", metavar="NAME")
+    add("--classes-file", type=Path, metavar="FILE", help="one name a line")
+    add("-o", "--output", type=Path, metavar="FILE", help="for the bases and the transcript (default: attributes.json)")
+    add_root(parser)
+    _add_language_model(parser)
+    parser.epilog = "Without a language model, this prints the paper's bases for its datasets, or a general pool."
+
+
+def attributes(args: Namespace) -> None:
+    from atprompt.data.user_files import check_names, read_class_list
+    from atprompt.files import read_json
+
+    given = sum(map(bool, (args.dataset, args.classes, args.classes_file)))
+    require(given <= 1, "Give one of --dataset, --classes and --classes-file.")
+    if not _asks(args):
+        require(
+            not (args.classes or args.classes_file or args.output),
+            "Class names and --output need a language model: give --base-url and --model.",
+        )
+        print(", ".join(_usual(args.dataset)[BASES]))
+        return
+    require(given, "Give the classes with --dataset, --classes or --classes-file.")
+    names = (
+        _base_classes(args.dataset, args.root) if args.dataset else args.classes or read_class_list(args.classes_file)
+    )
+    check_names(names, distinct=False)
+    record = args.output or Path("attributes.json")
+    require(
+        not record.exists() or "transcript" in read_json(record),
+        f"{record} holds something else. Choose another --output.",
+    )
+    print(", ".join(_query(args, names, record)))
+
+
+def search_arguments(parser: ArgumentParser) -> None:
+    add = parser.add_argument
+    add("dataset", help="such as eurosat")
+    add(
+        "--seeds",
+        nargs="+",
+        type=int,
+        default=[1],
+        metavar="N",
+        help="with several, their agreement is reported (default: 1)",
+    )
+    add("--bases", nargs="+", metavar="WORD", help="default: the paper's for its datasets, else a general pool")
+    add("--shots", type=int, default=16)
+    add("--train", metavar="TRAINER", help="then train and test this ATP trainer with the winner, on each seed")
+    _add_language_model(parser)
+    add_run_arguments(parser)
+
+
+def search(args: Namespace) -> None:
+    from atprompt import registry
+    from atprompt.attributes import ranking
+    from atprompt.experiments.planning import applicable, named, slug
+    from atprompt.experiments.protocols import Cell
+
+    dataset, settings, seeds = registry.dataset(args.dataset).id, run_settings(args), list(dict.fromkeys(args.seeds))
+    require(
+        sum(map(bool, (args.bases, args.base_url, BASES in settings))) <= 1,
+        "Give the bases in one way: --bases, or a language model.",
+    )
+    require(
+        not args.train or registry.trainer(args.train).anchored,
+        "--train takes a trainer with attributes, such as ATPCoOp.",
+    )
+    for_search, for_training = (applicable(name, settings) if name else {} for name in (SEARCH, args.train))
+    for key in settings.keys() - for_search.keys() - for_training.keys():
+        require(False, f"{key} has no effect on these trainers. Remove it.")
+    require(
+        not any(key.startswith("TRAINER.ATPROMPT.ATTRIBUTES") for key in settings),
+        "The search chooses the attributes. Give --bases.",
+    )
+    if _asks(args):
+        record = (
+            args.output
+            / "search"
+            / dataset
+            / f"attributes-{slug({'model': args.model, 'count': args.count or COUNT})}.json"
+        )
+        args.bases = _query(args, _base_classes(dataset, args.root), record)
+    for_search |= {BASES: args.bases} if args.bases else {}
+    cell, _ = named(Cell("search", dataset, SEARCH, 0, args.shots, for_search), args.output, args.root)
+    jobs = [replace(cell, seed=seed).jobs(args.output, args.root)[0] for seed in seeds]
+    results, folder = [job.run() for job in jobs], jobs[0].folder
+    if len(results) > 1:
+        folder = folder.parent / f"combined-{'-'.join(map(str, sorted(seeds)))}"
+    winner = (ranking.combine(folder, results) if len(results) > 1 else results[0])["attributes"]
+    print(f"Searched attributes: {', '.join(winner)}\nTo use them: TRAINER.ATPROMPT.ATTRIBUTES_FROM {folder}")
+    if args.train:
+        protocol = "base2new" if results[0]["classes"] == "base" else "fewshot"
+        chosen = for_training | {"TRAINER.ATPROMPT.ATTRIBUTES": winner}
+        cell, _ = named(Cell(protocol, dataset, args.train, 0, args.shots, chosen), args.output, args.root)
+        for job in (job for seed in seeds for job in replace(cell, seed=seed).jobs(args.output, args.root)):
+            job.run()
+            print(f"Results: {job.folder}")

@@ -1,0 +1,175 @@
+"""`atprompt reproduce`, `sweep`, `report` and `profile`."""
+
+import re
+import sys
+from argparse import ArgumentParser, Namespace
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from atprompt.cli.common import add_root, add_run_arguments, run_settings
+from atprompt.errors import require
+
+if TYPE_CHECKING:
+    from atprompt.experiments.tables import Table
+
+
+def _add_selection(parser: ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--datasets", nargs="+", default=[], metavar="ID")
+    add("--trainers", nargs="+", default=[], metavar="NAME")
+    add("--seeds", nargs="+", type=int, default=[], metavar="N", help="default: 1 2 3")
+    add("--controls", action="store_true", help="also run each ATP row without its words, to report the paired gain")
+    add("--dry-run", action="store_true", help="list the runs and the missing data, and do nothing")
+    add(
+        "--workers",
+        default="",
+        metavar="N",
+        help="run on a local Dask cluster of N processes, or of one per GPU with 'gpus'",
+    )
+    add("--scheduler", default="", metavar="ADDRESS", help="run on an existing Dask cluster")
+    add_run_arguments(parser)
+
+
+def _execute(table: "Table", args: Namespace) -> int:
+    from atprompt import registry
+    from atprompt.config.resolve import transfer_source
+    from atprompt.experiments import planning, sweep
+    from atprompt.experiments.cluster import run_on_cluster
+    from atprompt.experiments.report import Report
+
+    require(not (args.workers and args.scheduler), "Give either --workers or --scheduler.")
+    table.overrides = run_settings(args)
+    table.name += f"@{planning.slug(table.overrides)}" * bool(table.overrides)
+    if table.protocol == "transfer":
+        table.source = registry.dataset(table.source or transfer_source()).id
+    if args.controls:
+        table.add_controls()
+        require(
+            any(row.control_of for row in table.rows), "--controls needs a trainer with attributes, such as ATPCoOp."
+        )
+    groups = planning.plan(table, args.output, args.root, args.datasets, args.trainers, args.seeds)
+    if args.dry_run:
+        sweep.preview(groups, args.output, args.root)
+        return 0
+    table.save(args.output)
+    on_cluster = partial(run_on_cluster, scheduler=args.scheduler, workers=args.workers)
+    failures = sweep.run_all(groups, args.output, on_cluster if args.workers or args.scheduler else sweep.run_here)
+    print("", *(sheet.terminal() for sheet in Report(args.output, table).sheets(brief=True) if sheet.rows), sep="\n")
+    print(f"For Markdown, CSV, LaTeX and charts: atprompt report {args.output}")
+    for failure in failures:
+        print(f"Failed: {failure.folder}: {failure.summary}", file=sys.stderr)
+    return int(bool(failures))
+
+
+def reproduce_arguments(parser: ArgumentParser) -> None:
+    parser.add_argument(
+        "table", nargs="?", help="such as atprompt-1, atprompt-fig5 or aapl-2; without one, all are listed"
+    )
+    _add_selection(parser)
+
+
+def reproduce(args: Namespace) -> int:
+    from atprompt.experiments.tables import described_tables, paper_table
+
+    if not args.table:
+        print("\n".join(f"{name:15}{table['title']}" for name, table in described_tables().items()))
+        return 0
+    return _execute(paper_table(args.table), args)
+
+
+def sweep_arguments(parser: ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--protocol", choices=["base2new", "transfer", "fewshot"], default="base2new")
+    add("--shots", nargs="+", type=int, metavar="K", help="default: 16, and 1 2 4 8 16 for fewshot")
+    add("--source", default="", metavar="ID", help="the dataset that transfer trains on (default: imagenet)")
+    add(
+        "--vary",
+        nargs="+",
+        action="append",
+        default=[],
+        metavar=("KEY", "VALUE"),
+        help="try each value of a setting; may be repeated",
+    )
+    add("--name", help="the table's name in reports (default: from the grid)")
+    _add_selection(parser)
+    parser.epilog = "The defaults are the 11 benchmark datasets and ATPCoOp."
+
+
+def sweep(args: Namespace) -> int:
+    from atprompt import registry
+    from atprompt.experiments.planning import slug
+    from atprompt.experiments.tables import SEEDS, grid, paper_table
+
+    require(all(len(words) > 1 for words in args.vary), "--vary takes a key and then its values.")
+    require(not args.source or args.protocol == "transfer", "--source is only for --protocol transfer.")
+    require(not args.name or re.fullmatch(r"\w[\w.-]*", args.name), "--name takes letters, digits, dots and dashes.")
+    varied = {key: list(dict.fromkeys(values)) for key, *values in args.vary}
+    require(not varied.keys() & run_settings(args).keys(), "A setting is both varied and fixed. Keep one.")
+    datasets = (
+        list(dict.fromkeys(registry.dataset(name).id for name in args.datasets)) or paper_table("atprompt-1").datasets
+    )
+    trainers = list(dict.fromkeys(args.trainers or ["ATPCoOp"]))
+    shots = sorted(set(args.shots or ([1, 2, 4, 8, 16] if args.protocol == "fewshot" else [16])))
+    name = args.name or f"{args.protocol}-{slug({'grid': [datasets, trainers, shots, varied, args.source]})[-6:]}"
+    table = grid(name, args.protocol, datasets, trainers, shots, varied)
+    table.source, table.seeds = args.source, args.seeds or SEEDS
+    return _execute(table, args)
+
+
+def report_arguments(parser: ArgumentParser) -> None:
+    parser.add_argument(
+        "folder", type=Path, metavar="DIR", help="the output folder of sweeps or scripts; files go to DIR/report"
+    )
+    parser.add_argument(
+        "--format", choices=["terminal", "markdown", "csv", "latex"], default="terminal", help="of what is printed"
+    )
+    parser.add_argument("--table", metavar="NAME", help="only this table")
+
+
+def report(args: Namespace) -> None:
+    from atprompt.errors import one_of
+    from atprompt.experiments.report import Report
+    from atprompt.experiments.scores import loose_tables
+    from atprompt.experiments.tables import saved_tables
+
+    tables = saved_tables(args.folder)
+    tables += loose_tables(args.folder, tables)
+    require(tables, f"{args.folder} holds no runs of `atprompt reproduce`, `atprompt sweep` or the scripts.")
+    if args.table:
+        one_of("table", args.table, [table.name for table in tables])
+    for table in (table for table in tables if args.table in (None, table.name)):
+        (made := Report(args.folder, table)).write()
+        if args.format == "csv":
+            print((args.folder / "report" / f"{table.name}.csv").read_text(encoding="utf-8"), end="")
+        else:
+            print(*(getattr(sheet, args.format)() for sheet in made.sheets()), sep="\n")
+    print(f"Tables and charts are in {args.folder / 'report'}", file=sys.stderr)
+
+
+def profile_arguments(parser: ArgumentParser) -> None:
+    add = parser.add_argument
+    add("runs", nargs="+", type=Path, metavar="RUN", help="one or two CoCoOp-family runs, or a sweep's output folder")
+    add("-o", "--output", type=Path, metavar="DIR", help="default: profile/ in the first RUN")
+    add("--color-by", choices=["augmentation", "class"], help="default: a picture of each")
+    add("--augmentations", nargs="+", default=["all"], metavar="NAME", help="names, or good or bad (default: all 14)")
+    add("--dataset", default="", help="for a checkpoint of the authors' code, which does not record it")
+    add_root(parser)
+
+
+def profile(args: Namespace) -> None:
+    from atprompt.profiling import runs
+
+    require(len(args.runs) <= 2, "Give one run, or two to compare.")
+    first = args.runs[0]
+    folder = args.output or (first if first.is_dir() else first.parent) / "profile"
+    if (first / "base2new").is_dir():
+        require(
+            len(args.runs) == 1 and not (args.dataset or args.color_by),
+            "A sweep's folder goes alone, without --dataset or --color-by.",
+        )
+        runs.correlate(first, folder, args.root, args.augmentations)
+    else:
+        profiled = [runs.profile_run(run, args.root, args.dataset, args.augmentations) for run in args.runs]
+        runs.compare(profiled, folder, [args.color_by] if args.color_by else ["augmentation", "class"])
+    print(f"Scores and pictures are in {folder}")

@@ -1,0 +1,1 @@
+"""Frozen CLIP: its weights, its two towers, and the kernels that speed them up."""

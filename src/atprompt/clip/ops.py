@@ -1,0 +1,59 @@
+"""The operations that have a fused GPU kernel, each with its plain PyTorch definition."""
+
+import os
+import shutil
+from functools import cache
+from importlib import import_module
+from importlib.util import find_spec
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from atprompt.clip.packing import ROW
+
+
+@cache
+def has_triton(device: torch.device) -> bool:
+    """Triton needs an Ampere or newer GPU, and a C compiler for its launcher."""
+    return (
+        device.type == "cuda"
+        and torch.cuda.get_device_capability(device) >= (8, 0)
+        and find_spec("triton") is not None
+        and bool(os.environ.get("CC") or shutil.which("gcc") or shutil.which("clang"))
+    )
+
+
+def _kernels(x: Tensor) -> Any:
+    return import_module("atprompt.clip.kernels") if x.dtype == torch.float16 and has_triton(x.device) else None
+
+
+def add_norm(x: Tensor, delta: Tensor | None, norm: nn.LayerNorm) -> tuple[Tensor, Tensor]:
+    """Add `delta` to the residual stream `x`. Return the sum and its LayerNorm, which is computed in fp32."""
+    if kernels := _kernels(x):
+        return kernels.AddNorm.apply(x, delta, norm.weight, norm.bias, norm.eps)
+    x = x if delta is None else x + delta
+    return x, F.layer_norm(x.float(), norm.normalized_shape, norm.weight, norm.bias, norm.eps).to(x.dtype)
+
+
+def linear_silu(x: Tensor, linear: nn.Linear) -> Tensor:
+    if not x.requires_grad and not any(size % 128 for size in linear.weight.shape) and (kernels := _kernels(x)):
+        return kernels.linear_silu(x, linear.weight, linear.bias)
+    return F.silu(linear(x), inplace=not x.requires_grad)
+
+
+def attention(qkv: Tensor, heads: int, reach: Tensor | None = None) -> Tensor:
+    """Self-attention within each row of `qkv` (rows, slots, 3 × width).
+
+    With `reach` (distinct rows, slots), slot j is seen by slots j ≤ i < reach[j] alone; its rows repeat in a cycle.
+    """
+    rows, slots, _ = qkv.shape
+    q, k, v = qkv.view(rows, slots, 3, heads, -1).permute(2, 0, 3, 1, 4)  # each (rows, heads, slots, head width)
+    mask = None
+    if reach is not None:
+        if q.shape[-1] == 64 and slots <= ROW and (kernels := _kernels(qkv)):
+            return kernels.TreeAttention.apply(qkv, reach, heads)
+        i = torch.arange(slots, device=qkv.device)[:, None]
+        mask = ((i >= i.T) & (i < reach[:, None, None, :])).repeat(rows // len(reach), 1, 1, 1)
+    return F.scaled_dot_product_attention(q, k, v, attn_mask=mask).transpose(1, 2).reshape(rows, slots, -1)

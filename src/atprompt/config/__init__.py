@@ -1,0 +1,1 @@
+"""The yacs config: its keys, its merge order and its automatic values."""

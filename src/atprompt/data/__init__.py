@@ -1,0 +1,1 @@
+"""Datasets: reading, sampling, checking and downloading them."""

@@ -1,0 +1,156 @@
+"""What all datasets share: finding the files, drawing the shots, and halving the classes."""
+
+import hashlib
+import json
+import os
+from pathlib import Path
+from typing import ClassVar
+
+from yacs.config import CfgNode
+
+from atprompt import host, registry
+from atprompt.data.download import Mirror, Part, drive
+from atprompt.data.items import Item, Splits, by_label, draw_shots, subsample
+from atprompt.data.saved_draws import read_draw
+from atprompt.errors import UserError, require
+from atprompt.files import read_json
+from atprompt.images.reading import read_plain
+
+SPLIT_MIRROR = (
+    "https://raw.githubusercontent.com/linzhiqiu/cross_modal_adaptation/ac9077ee4e422f768c9b9109551468605e33ec9a/splits"
+)
+
+
+class Dataset(host.DatasetBase):
+    """A subclass states where its files are and how to `read` them. Nothing is ever written to its folder."""
+
+    id: ClassVar[str] = ""  # CoOp's name for its config and scripts
+    folder: ClassVar[str]  # under the data root
+    images: ClassVar[str] = "images"  # under `folder`
+    sizes: ClassVar[tuple[int, int, int, int] | None] = None  # published classes, and train, val and test images
+    trainable: ClassVar[bool] = True
+    mirrors: ClassVar[list[Mirror]] = []  # of an archive that holds `images`
+    read_image = staticmethod(read_plain)
+
+    def __init_subclass__(cls) -> None:
+        if vars(cls).get("id"):
+            registry.register(cls, registry.DATASETS, host.DATASET_REGISTRY)
+
+    def __init__(self, cfg: CfgNode) -> None:
+        home = self.locate(cfg.DATASET.ROOT)
+        self.notes = self.doubts(home)
+        classes = cfg.DATASET.get("SUBSAMPLE_CLASSES", "all")
+        require(self.trainable or classes == "all", f"{type(self).__name__} has no base and new classes. Use 'all'.")
+        train, val, test = subsample(self.choose(home, cfg), classes)
+        labels = sorted(by_label(train))
+        require(labels, f"{home} has no training images of the {classes} classes. Run: atprompt data check {self.id}")
+        require(
+            labels == list(range(len(labels))) and all(0 <= item.label < len(labels) for item in val + test),
+            f"Some classes of {home} have no training image. Run: atprompt data check {self.id}",
+        )
+        self.has_test = bool(test)  # Dassl insists on a test set, so an empty one gets a stand-in that is never used
+        super().__init__(train_x=train, val=val or None, test=test or train[:1])
+
+    @classmethod
+    def choose(cls, home: Path, cfg: CfgNode) -> Splits:
+        require(cfg.DATASET.get("HOLD_OUT", True), f"{cls.__name__} has its own test split. Remove DATASET.HOLD_OUT.")
+        shots = cfg.DATASET.NUM_SHOTS
+        return cls.draw(home, shots, cfg.SEED) if shots > 0 and cls.trainable else cls.read(home)
+
+    @classmethod
+    def read(cls, home: Path) -> Splits:
+        """All items of each split, in the order that CoOp lists them."""
+        raise NotImplementedError
+
+    @classmethod
+    def parts(cls) -> list[Part]:
+        """What the dataset's folder must hold, and where to get it."""
+        return [cls.image_part()]
+
+    @classmethod
+    def image_part(cls) -> Part:
+        return Part([cls.images], cls.mirrors)
+
+    @classmethod
+    def doubts(cls, home: Path) -> dict[str, str]:
+        """Ways in which this copy is not the published one. They go into a run's log and results."""
+        return {}
+
+    @classmethod
+    def missing(cls, home: Path) -> list[str]:
+        return [name for part in cls.parts() for name in part.names if not (home / name).exists()]
+
+    @classmethod
+    def locate(cls, root: str) -> Path:
+        require(
+            root, f"{cls.__name__} needs a data root. Set DATA or --root, then run: atprompt data download {cls.id}"
+        )
+        home = Path(root).expanduser().absolute() / cls.folder
+        if missing := cls.missing(home):
+            names = [name for part in cls.parts() for name in part.names]
+            layout = "".join(f"\n    {name}{'   (missing)' * (name in missing)}" for name in names)
+            command = f"atprompt data download {cls.id} --root {home.parent}"
+            raise UserError(f"{cls.__name__} is not complete. Expected:\n  {home}/{layout}\nGet it with: {command}")
+        return home
+
+    @classmethod
+    def draw(cls, home: Path, shots: int, seed: int) -> Splits:
+        """The user's saved draw if there is one, else the same draw that CoOp makes for this seed."""
+        train, val, test = cls.read(home)
+        if saved := cls.saved_draw(home, shots, seed):
+            return Splits(saved["train"], saved.get("val", []), test)
+        return draw_shots(Splits(train, val, test), shots, seed)
+
+    @classmethod
+    def saved_draw(cls, home: Path, shots: int, seed: int) -> dict[str, list[Item]]:
+        path = home / "split_fewshot" / f"shot_{shots}-seed_{seed}.pkl"
+        return read_draw(path, home / cls.images) if path.is_file() else {}
+
+    @classmethod
+    def names(cls, root: str, classes: str) -> list[str]:
+        """The names of "all", "base" or "new" classes, in label order."""
+        train = subsample(cls.draw(cls.locate(root), 1, 0), classes).train
+        return [group[0].classname for _, group in sorted(by_label(train).items())]
+
+
+class SplitFileDataset(Dataset):
+    """A dataset whose labels, names and order come from CoOp's `split_zhou_*.json` alone."""
+
+    split_drive_id: ClassVar[str]
+    split_sha256: ClassVar[str] = ""
+
+    @classmethod
+    def split_file(cls) -> str:
+        return f"split_zhou_{cls.__name__}.json"
+
+    @classmethod
+    def parts(cls) -> list[Part]:
+        name, checksum = cls.split_file(), cls.split_sha256 and f"sha256:{cls.split_sha256}"
+        mirrors = [Mirror(f"{SPLIT_MIRROR}/{name}", checksum), drive(cls.split_drive_id, name, checksum)]
+        return [*super().parts(), Part([name], mirrors)]
+
+    @classmethod
+    def read(cls, home: Path) -> Splits:
+        path, images = home / cls.split_file(), os.path.join(home / cls.images, "")
+        listed = read_json(path)
+        try:
+            return Splits(
+                *(
+                    [Item(images + file, int(label), name) for file, label, name in listed[split]]
+                    for split in Splits._fields
+                )
+            )
+        except (KeyError, TypeError, ValueError) as error:
+            raise UserError(
+                f"{path} must list [path, label, name] under train, val and test. Download it again."
+            ) from error
+
+    @classmethod
+    def doubts(cls, home: Path) -> dict[str, str]:
+        """Compare the split's content, so that another editor's line endings make no difference."""
+        listed = read_json(home / cls.split_file())
+        if cls.split_sha256:
+            published = hashlib.sha256(json.dumps(listed, indent=4).encode()).hexdigest() == cls.split_sha256
+        else:  # no checksum is known, so only the sizes can tell
+            published = not cls.sizes or tuple(map(len, cls.read(home))) == cls.sizes[1:]
+        return {} if published else {"split": f"{cls.split_file()} is not the published split"}

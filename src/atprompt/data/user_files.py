@@ -1,0 +1,214 @@
+"""Users' own data: a folder per class, a CSV of paths and labels, a list of class names, or just images."""
+
+import csv
+import io
+import os
+import re
+import unicodedata
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+
+from PIL import Image
+
+from atprompt.data.items import Item, Splits, visible
+from atprompt.errors import UserError, one_of, require
+from atprompt.files import read_text
+from atprompt.images.reading import ImageLike
+from atprompt.prompts.layout import name_tokens
+
+MAX_CLASSES = 50_000
+MAX_NAME = 1000  # characters; far more than fits a prompt
+# HEIC is listed so that such photos are reported as unreadable, not passed over.
+SUFFIXES = (
+    ".jpg",
+    ".jpeg",
+    ".jpe",
+    ".jfif",
+    ".png",
+    ".webp",
+    ".tif",
+    ".tiff",
+    ".bmp",
+    ".gif",
+    ".avif",
+    ".ppm",
+    ".pgm",
+    ".jp2",
+    ".heic",
+    ".heif",
+)
+SPLITS = {"train": 0, "training": 0, "val": 1, "valid": 1, "validation": 1, "test": 2, "testing": 2}
+COLUMNS = {
+    "path": r"(image|img|file|photo)?(path|name)?s?|(image|img)file(name|path)?",
+    "label": r"labels?|class(es|name)?|category|labelname",
+    "split": r"split|subset|set",
+}
+
+Row = tuple[str, str, int]  # path, class name, index of the split
+
+
+def check_names(names: Sequence[str], distinct: bool = True) -> None:
+    require(len(names) <= MAX_CLASSES, f"There are {len(names):,} classes, and the limit is {MAX_CLASSES:,}.")
+    seen: dict[tuple[int, ...], str] = {}
+    for name in names:
+        require(isinstance(name, str), f"Class names must be text, and {name!r} is not.")
+        require(len(name) <= MAX_NAME, f"The class name {name[:40]!r}… has {len(name):,} characters. Shorten it.")
+        require(tokens := name_tokens(name), f"The class name {name!r} is blank. Name it or remove it.")
+        if distinct and tokens in seen:
+            raise UserError(
+                f"The classes {seen[tokens]!r} and {name!r} read the same to CLIP. Merge them, or rename one."
+            )
+        seen[tokens] = name
+
+
+def images_in(folder: Path, above: frozenset[Path] = frozenset()) -> Iterator[str]:
+    """Image files at any depth, in sorted order. Links are followed, but not in a circle."""
+    if (real := folder.resolve()) not in above:
+        for name in visible(folder):
+            if os.path.isdir(path := os.path.join(folder, name)):
+                yield from images_in(Path(path), above | {real})
+            elif name.lower().endswith(SUFFIXES):
+                yield path
+
+
+def expand(sources: Iterable[ImageLike]) -> Iterator[ImageLike]:
+    """Each source, with folders replaced by their images."""
+    for source in sources:
+        require(
+            isinstance(source, str | os.PathLike | Image.Image),
+            f"Images are paths or PIL images, not {type(source).__name__}.",
+        )
+        if isinstance(source, Image.Image) or not os.path.isdir(source):
+            yield source
+        else:
+            yield from images_in(Path(source))
+
+
+def read_labelled(path: Path) -> Splits:
+    """The splits that the data itself has; without any, all is `train`. Classes are in sorted order."""
+    path = path.expanduser().absolute()
+    require(path.exists(), f"{path} does not exist. Give a folder with one folder of images per class, or a CSV.")
+    rows = sorted(set(_folder_rows(path) if path.is_dir() else _csv_rows(path)))
+    require(rows, f"{path} has no images. Give a folder with one folder of images per class, or a CSV.")
+    names = sorted({name for _, name, _ in rows})
+    check_names(names)
+    for (file, name, _), (again, other, _) in zip(rows, rows[1:]):
+        require(
+            file != again,
+            f"{path} lists {file} twice, {'in two splits' if name == other else f'as {name!r} and {other!r}'}. Keep one.",
+        )
+    labels, splits = {name: label for label, name in enumerate(names)}, Splits([], [], [])
+    for file, name, split in rows:
+        splits[split].append(Item(file, labels[name], name))
+    return splits
+
+
+def _clean(name: str) -> str:
+    """macOS stores accents decomposed, and spreadsheets leave odd spaces."""
+    name = " ".join(unicodedata.normalize("NFC", name).split())
+    require(not re.search("[\ud800-\udfff]", name), f"The name {name!r} is not valid UTF-8. Rename it.")
+    return name
+
+
+def _folder_rows(root: Path) -> Iterator[Row]:
+    def subfolders(folder: Path) -> list[Path]:
+        entries = [folder / name for name in visible(folder)]
+        loose = [entry for entry in entries if entry.name.lower().endswith(SUFFIXES) and not entry.is_dir()]
+        require(
+            not loose,
+            f"{loose[:1] and loose[0]} is in no class folder. Put each image in a folder named after its class.",
+        )
+        require(
+            len(entries) <= 2 * MAX_CLASSES,
+            f"{folder} has {len(entries):,} entries, and the limit is {MAX_CLASSES:,} classes.",
+        )
+        return [entry for entry in entries if entry.is_dir()]
+
+    top = subfolders(root)
+    # A class may be called "train"; a split's folder holds folders, not images.
+    splits = [
+        f for f in top if f.name.lower() in SPLITS and not any(name.lower().endswith(SUFFIXES) for name in visible(f))
+    ]
+    others = [folder.name for folder in top if folder not in splits]
+    if any(map(visible, splits)):
+        require(
+            not others,
+            f"{root} has the split {splits[0].name} beside {others[:3]}. Each split needs a folder per class, and nothing else may lie beside the splits.",
+        )
+        parents = [(folder, SPLITS[folder.name.lower()]) for folder in splits]
+    else:
+        parents = [(root, 0)]
+    for parent, split in parents:
+        for folder in subfolders(parent):
+            files = list(images_in(folder))
+            require(files or split, f"The class folder {folder} has no images. Add some, or remove it.")
+            yield from ((file, _clean(folder.name), split) for file in files)
+
+
+def _table(path: Path, delimiter: str) -> list[tuple[int, list[str]]]:
+    """The rows that are not blank, with their line numbers."""
+    reader = csv.reader(io.StringIO(read_text(path)), delimiter=delimiter, skipinitialspace=True)
+    try:
+        return [(reader.line_num, [cell.strip() for cell in row]) for row in reader if "".join(row).strip()]
+    except csv.Error as error:
+        raise UserError(f"{path}, line {reader.line_num}: {error}. Save it as CSV.") from error
+
+
+def _csv_rows(path: Path) -> Iterator[Row]:
+    def is_image(cell: str) -> bool:
+        return cell.lower().endswith(SUFFIXES)
+
+    def entries(table: list[tuple[int, list[str]]]) -> int:
+        return sum(len(row) > 1 and any(map(is_image, row)) for _, row in table)
+
+    table = max((_table(path, delimiter) for delimiter in ",;\t|"), key=entries)
+    require(entries(table), f"{path} has no row with an image file and a label, such as: cats/1.jpg,cat")
+    first = next(index for index, (_, row) in enumerate(table) if any(map(is_image, row)))
+    columns = _columns(
+        path, [row for _, row in table[:first]], table[first][1], [is_image(cell) for cell in table[first][1]]
+    )
+    width = max(len(row) for _, row in table[max(first - 1, 0) : first + 1])
+    for line, row in table[first:]:
+        file, name, split = (row[columns[key]] if columns.get(key, len(row)) < len(row) else "" for key in COLUMNS)
+        require(
+            is_image(file), f"{path}, line {line}: {file or row[0]!r} is not an image file. Correct or remove the line."
+        )
+        require(name, f"{path}, line {line}: {file} has no label. Add one, or remove the line.")
+        require(
+            not any(row[width:]),
+            f"{path}, line {line}: there are more cells than columns. Put quotes around a label with a comma.",
+        )
+        split = one_of(f"split in {path}, line {line}:", split.lower(), SPLITS) if "split" in columns else "train"
+        yield os.path.normpath(path.parent / Path(file.replace("\\", "/")).expanduser()), _clean(name), SPLITS[split]
+
+
+def _columns(path: Path, above: list[list[str]], row: list[str], images: list[bool]) -> dict[str, int]:
+    """Which column is which: by the header, the last row `above` the data; two columns need none."""
+    header = [re.sub(r"[\W_]", "", cell.lower()) for cell in above[-1]] if above else []
+    columns = {"path": images.index(True)}
+    for key, pattern in COLUMNS.items():
+        named = [
+            i
+            for i, cell in enumerate(header)
+            if cell and re.fullmatch(pattern, cell) and i < len(row) and images[i] == (key == "path")
+        ]
+        require(len(named) < 2, f"{path} has several columns that could be the {key}. Keep one.")
+        columns |= {key: named[0]} if named else {}
+    rest = [i for i, cell in enumerate(row) if cell and i not in columns.values()]
+    if "label" not in columns:
+        require(
+            len(rest) == 1, f"Cannot tell which column of {path} is the label. Start it with the header: path,label"
+        )
+        columns["label"] = rest[0]
+    return columns
+
+
+def read_class_list(path: Path) -> list[str]:
+    """One name a line. Quotes and empty cells that a spreadsheet adds are dropped."""
+    names = []
+    for line in read_text(path).splitlines():
+        line = line.strip().strip(",;\t").strip()
+        names.append(_clean(next(csv.reader([line]))[0] if re.fullmatch(r'"([^"]|"")*"', line) else line))
+    names = [name for name in names if name]
+    require(names, f"{path} has no class names. Write one on each line.")
+    return names[1:] if re.fullmatch(r"(class|label|category)[ _]?(e?s|names?)?|names?", names[0].lower()) else names

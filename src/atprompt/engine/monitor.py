@@ -1,0 +1,50 @@
+"""Follow training: running means, log lines, a progress bar and TensorBoard scalars."""
+
+import time
+from datetime import timedelta
+from pathlib import Path
+
+from torch import Tensor
+
+from atprompt.console import progress, say
+from atprompt.errors import require
+
+
+class Monitor:
+    """Values stay on the device between reports, so that the steps in between never wait for it."""
+
+    def __init__(self, folder: Path, first_epoch: int, epochs: int, steps: int, every: int) -> None:
+        from torch.utils.tensorboard import SummaryWriter
+
+        self.epochs, self.steps, self.every = epochs, steps, every
+        self.done = self.first = first_epoch * steps
+        self.writer = SummaryWriter(str(folder), purge_step=self.first or None)
+        self.bar = progress("Training", epochs * steps, self.first)
+        self.started = time.monotonic()
+
+    def add(self, names: list[str], values: Tensor, rate: float) -> None:
+        epoch, step = divmod(self.done, self.steps)
+        self.total: Tensor = self.total + values if step else values.clone()
+        self.done += 1
+        self.bar.update()
+        if (step + 1) % self.every and step + 1 < self.steps:
+            return
+        require(
+            self.total.isfinite().all(),
+            f"The loss is not finite in epoch {epoch + 1}, so training stopped. The last good checkpoint is kept. "
+            "Lower OPTIM.LR, or set PREC to fp32.",
+        )
+        means = dict(zip(names, (self.total / (step + 1)).tolist()))
+        pace = (time.monotonic() - self.started) / (self.done - self.first)
+        eta = timedelta(seconds=round(pace * (self.epochs * self.steps - self.done)))
+        shown = " ".join(f"{name} {value:.4f}" for name, value in means.items())
+        say(f"epoch [{epoch + 1}/{self.epochs}] batch [{step + 1}/{self.steps}] {shown} lr {rate:.4e} eta {eta}")
+        self.write("train", means | {"lr": rate}, self.done - 1)
+
+    def write(self, group: str, scalars: dict[str, float], step: int) -> None:
+        for name, value in scalars.items():
+            self.writer.add_scalar(f"{group}/{name}", value, step)
+
+    def close(self) -> None:
+        self.bar.close()
+        self.writer.close()

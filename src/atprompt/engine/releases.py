@@ -1,0 +1,202 @@
+"""Open checkpoints of the CoOp, MaPLe, PromptSRC, PromptKD, DePT, ATPrompt and AAPL releases."""
+
+import re
+import warnings
+from collections import OrderedDict
+from contextlib import suppress
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import torch
+import yaml
+from torch import Tensor
+
+from atprompt import registry
+from atprompt.clip.backbone import load_backbone, pick_device, tokenize, tokenizer
+from atprompt.config.tree import convert, flatten
+from atprompt.engine.checkpoint import Checkpoint
+from atprompt.errors import UserError, require
+from atprompt.prompts.layout import CONTEXT, Anchor, Layout, Text, Token, context_layout, soft, to_json
+
+if TYPE_CHECKING:
+    from atprompt.engine.method import Method
+
+PHRASE = "a photo of a"
+# What a caller may know beside config keys: the class names, and the backbone to assume if the log has none.
+CLASSES, USUAL_BACKBONE = "classes", "usual backbone"
+
+
+def find_release(path: Path, epoch: int | None) -> Path:
+    """A release's file: that of `epoch`, else the best by validation, else the last."""
+    if path.is_file():
+        return path
+    name = "model*.pth.tar*" if epoch is None else f"model.pth.tar-{epoch}"
+    files = [*path.glob(name), *path.glob(f"*/{name}")]
+    require(
+        files, f"{path} holds no model{f' of epoch {epoch}' if epoch else ''}. Give a run's folder or a checkpoint."
+    )
+    require(len({file.parent for file in files}) == 1, f"{path} holds several models. Give the folder of one.")
+    return max(files, key=lambda file: ("best" in file.name, int(re.sub(r"\D", "", file.name) or 0)))
+
+
+class _Inert:
+    """Stands in for the optimisers and schedulers that the releases pickle. It runs nothing and keeps nothing."""
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        pass
+
+    def __setstate__(self, state: Any) -> None:
+        pass
+
+
+def _plain_dict(*args: Any) -> dict[Any, Any]:
+    return OrderedDict()
+
+
+def _read_state(path: Path) -> tuple[dict[str, Tensor], int]:
+    """The file's tensors and epoch, through PyTorch's restricted unpickler, with every foreign name made inert."""
+    try:
+        names = torch.serialization.get_unsafe_globals_in_checkpoint(path)
+        stand_ins: list[Any] = [
+            (_plain_dict if name == "collections.defaultdict" else type("Inert", (_Inert,), {}), name) for name in names
+        ]
+        with torch.serialization.safe_globals(stand_ins):
+            saved = torch.load(path, map_location="cpu", weights_only=True)
+        state = {re.sub(r"^(module\.)?(prompt_learner\.)?", "", k): v.float() for k, v in saved["state_dict"].items()}
+        return state, int(saved.get("epoch", 0))
+    except Exception as error:  # a foreign file can fail in any way
+        raise UserError(f"{path} is damaged, or is no checkpoint of ours or of a release that we read.") from error
+
+
+def _logged_settings(path: Path) -> dict[str, str]:
+    """The config that CoOp's train.py prints at the top of `log.txt`."""
+    log = path.parent.parent / "log.txt"
+    text = log.read_text(errors="replace") if log.is_file() else ""
+    if printed := re.search(r"\*\* Config \*\*\n\*+\n((?:[A-Z_]+:.*\n| .*\n)+)", text):
+        with suppress(yaml.YAMLError):
+            return flatten(yaml.load(printed[1], yaml.BaseLoader))
+    return {}
+
+
+class Release:
+    """A release's checkpoint while its method translates it."""
+
+    def __init__(self, path: Path, known: dict[str, Any]) -> None:
+        self.path, self.known, self.logged = path, known, _logged_settings(path)
+        self.state, self.epoch = _read_state(path)
+        self.settings: dict[str, Any] = {}
+        self.assumed: list[str] = []
+        self.layout: Layout = []
+        self.classes: list[str] = list(known.get(CLASSES, []))
+        self.attributes = sum(key.startswith("token_middle") for key in self.state)
+        self.clip = load_backbone(
+            self.recall("MODEL.BACKBONE.NAME", known.get(USUAL_BACKBONE, "ViT-B/16")), pick_device()
+        )
+
+    def __getitem__(self, key: str) -> Tensor:
+        require(key in self.state, f"{self.path} lacks the trained tensor {key}. Use a complete checkpoint.")
+        return self.state[key]
+
+    def stack(self, pattern: str, first: int = 0) -> list[Tensor]:
+        """The tensors whose keys are `pattern` with `{}` counting up from `first`."""
+        regex = re.escape(pattern).replace(r"\{\}", r"(\d+)")
+        last = max((int(found[1]) for key in self.state if (found := re.fullmatch(regex, key))), default=first - 1)
+        return [self[pattern.format(j)] for j in range(first, last + 1)]
+
+    def join(self, tensors: list[Tensor]) -> Tensor:
+        shapes = {tuple(tensor.shape) for tensor in tensors}
+        require(len(shapes) == 1, f"{self.path} has per-block tensors of unequal shapes: {sorted(shapes)}.")
+        return torch.stack(tensors)
+
+    def recall(self, key: str, usual: Any) -> Any:
+        """A setting that the file omits: the caller's, else the log's, else the paper's."""
+        if key not in self.known and key not in self.logged:
+            self.assumed.append(f"{key} {usual}")
+        self.settings[key] = convert(key, self.known.get(key, self.logged.get(key, usual)), usual)
+        return self.settings[key]
+
+    def prompt(self, method: type["Method"], key: str = "ctx", movable: bool = False) -> dict[str, Tensor]:
+        """The soft tokens. Also recovers the layout and class names from the stored word embeddings."""
+        blocks = {f"att{k}": self[f"ctx_att{k}"] for k in range(1, self.attributes + 1)} | {CONTEXT: self[key]}
+        for name, block in blocks.items():
+            require(block.ndim in (2, 3), f"{self.path} has a misshapen tensor for {name}: {tuple(block.shape)}.")
+        length = blocks[CONTEXT].shape[-2]
+        self.settings |= {method.length_key(): length}
+        suffixes = [row[: row.index(tokenizer().eot_token_id)] for row in self._tokens("token_suffix")]
+        if "token_suffix" in self.state:
+            used = 1 + sum(block.shape[-2] + 1 for block in blocks.values()) - 1 + self["token_suffix"].shape[1]
+            require(used == len(self.clip.positions), f"{self.path} has soft tokens that do not fit its prompt.")
+
+        def take(tokens: tuple[int, ...]) -> bool:
+            """Remove `tokens` from the front of the class suffixes, if all have them."""
+            if found := bool(suffixes) and all(
+                tuple(s[: len(tokens)]) == tokens and len(s) > len(tokens) + 1 for s in suffixes
+            ):
+                suffixes[:] = [suffix[len(tokens) :] for suffix in suffixes]
+            return found
+
+        if self.attributes:
+            words = []
+            for k in range(1, self.attributes + 1):
+                token = self._tokens(f"token_middle{k}")[0][0]
+                words.append(word := tokenizer().decode([token]).strip())
+                self.layout += [
+                    *soft(f"att{k}", len(blocks[f"att{k}"])),
+                    Anchor(word) if tokenize(word) == (token,) else Token(token),
+                ]
+            self.layout += soft(CONTEXT, length)
+            while take(placeholder := tokenize("X")):  # left behind by attributes of several tokens
+                self.layout.append(Token(*placeholder))
+            self.layout.append(Text("{}."))
+            whole = not any(isinstance(segment, Token) for segment in self.layout)
+            self.settings |= {"TRAINER.ATPROMPT.ATTRIBUTES": words} if whole else {}
+            self.settings |= {"TRAINER.ATPROMPT.N_ATT": len(blocks["att1"]), "TRAINER.ATPROMPT.PLACEMENT": "release"}
+        else:
+            phrase = self.known.get(method.init_key(), self.logged.get(method.init_key(), PHRASE))
+            rest = " ".join(phrase.replace("_", " ").split()[length:])
+            position = self.recall(f"TRAINER.{method.group()}.CLASS_TOKEN_POSITION", "end") if movable else "end"
+            self.layout = context_layout(length, position, rest if rest and take(tokenize(rest)) else "")
+        self.classes = self.classes or [_class_name(suffix) for suffix in suffixes]
+        return {f"prompt.blocks.{name}": block for name, block in blocks.items()}
+
+    def _tokens(self, key: str) -> list[list[int]]:
+        """The vocabulary entries whose embeddings a buffer (classes, tokens, width) holds."""
+        if key not in self.state:
+            return []
+        vocabulary, stored = self.clip.embeddings, self.state[key]
+        mismatch = f"{self.path} was not trained on {self.clip.name}. Give the backbone that it was trained on."
+        require(stored.shape[-1] == self.clip.width, mismatch)
+        distinct, which = stored.flatten(0, 1).unique(dim=0, return_inverse=True)
+        distinct = distinct.to(vocabulary.device)
+        nearest = torch.cat([torch.cdist(part, vocabulary).argmin(1) for part in distinct.split(256)])
+        require(torch.allclose(vocabulary[nearest], distinct, rtol=0.01, atol=1e-4), mismatch)
+        return nearest.cpu()[which].view(stored.shape[:2]).tolist()
+
+    def logged_classes(self) -> list[str]:
+        """The class names of the dataset that the log names, if it is at hand."""
+        with suppress(UserError, KeyError):
+            dataset = registry.dataset(self.logged["DATASET.NAME"])
+            return dataset.names(self.logged["DATASET.ROOT"], self.logged.get("DATASET.SUBSAMPLE_CLASSES", "all"))
+        return []
+
+
+def _class_name(tokens: list[int]) -> str:
+    name = tokenizer().decode(tokens).strip().removesuffix(".").strip()
+    return re.sub(r"(?<=\d) (?=\d)| (?=[-/'] )|(?<= [-/']) ", "", name)  # undo spaces that change no token
+
+
+def read_release(path: Path, known: dict[str, Any]) -> Checkpoint:
+    release = Release(path, known)
+    ranks = {
+        name: trainer.method.release_rank(list(release.state))
+        for name, trainer in registry.trainers().items()
+        if trainer.anchored == bool(release.attributes)
+    }
+    name = max(ranks, key=ranks.__getitem__)
+    require(ranks[name], f"{path} holds no prompt of a release that we read.")
+    tensors = registry.trainer(name).method.from_release(release)
+    if release.assumed:
+        warnings.warn(f"{path} does not record all settings. Assuming {', '.join(release.assumed)}.", stacklevel=2)
+    classes = release.classes or release.logged_classes()
+    described = (name, release.clip.fingerprint, classes, to_json(release.layout), release.settings, release.epoch)
+    return Checkpoint(*described, tensors=tensors, source=str(path))

@@ -1,0 +1,40 @@
+"""Run a training step: directly on a CPU, and as a replayed CUDA graph on a GPU."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from atprompt.engine.method import Batch
+
+EAGER_STEPS = 2  # real steps that also create the optimiser's state and load the kernels
+
+
+class Step:
+    """Wraps `update`, which trains on a batch and returns named scalars. Batches must keep their shapes."""
+
+    def __init__(self, update: Callable[[Batch], dict[str, Tensor]], device: torch.device) -> None:
+        self.update, self.on_gpu = update, device.type == "cuda"
+        self.names: list[str] = []
+        self.count = 0
+        self.graph: torch.cuda.CUDAGraph | None = None
+
+    def __call__(self, batch: Batch) -> Tensor:
+        """The scalars, in the order of `names`. The next call may overwrite them."""
+        self.count += 1
+        if not self.on_gpu or self.count <= EAGER_STEPS:
+            return self._run(batch)
+        if self.graph is None:
+            self.inputs = {name: tensor.clone() for name, tensor in batch.items()}
+            self.graph = torch.cuda.CUDAGraph()
+            with torch.cuda.graph(self.graph, capture_error_mode="thread_local"):  # records without running
+                self.output = self._run(self.inputs)
+        for name, tensor in batch.items():
+            self.inputs[name].copy_(tensor)
+        self.graph.replay()
+        return self.output
+
+    def _run(self, batch: Batch) -> Tensor:
+        scalars = self.update(batch)
+        self.names = list(scalars)
+        return torch.stack([value.detach() for value in scalars.values()])

@@ -1,0 +1,1 @@
+"""Many runs: protocols, sweeps and reports."""

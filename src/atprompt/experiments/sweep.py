@@ -1,0 +1,80 @@
+"""Run many runs in one process: skip the finished, go on past the failed."""
+
+import gc
+import threading
+import time
+import traceback
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
+from pathlib import Path
+from typing import NamedTuple
+
+from atprompt import registry
+from atprompt.console import say, silenced
+from atprompt.errors import UserError
+from atprompt.experiments.protocols import Job
+
+_ONE_AT_A_TIME = threading.Lock()  # a cluster's worker may have several threads, but a run owns the device and stdout
+
+
+class Outcome(NamedTuple):
+    folder: Path
+    summary: str
+    failed: bool = False
+
+
+Runner = Callable[[list[list[Job]]], Iterable[Outcome]]
+
+
+def run_job(job: Job) -> Outcome:
+    started = time.monotonic()
+    try:
+        with _ONE_AT_A_TIME, silenced(bars=True):
+            if job.is_finished():
+                return Outcome(job.folder, "finished already")
+            results = job.run()
+    except Exception as error:  # one run's failure, of any kind, must not stop the others
+        if not isinstance(error, UserError | OSError):
+            traceback.print_exc()
+        gc.collect()
+        return Outcome(job.folder, " ".join(str(error).split()) or type(error).__name__, failed=True)
+    accuracy = f"accuracy {results['accuracy']:.2f}% " if "accuracy" in results else ""
+    return Outcome(job.folder, f"{accuracy}in {time.monotonic() - started:.1f} s")
+
+
+def run_group(jobs: list[Job]) -> list[Outcome]:
+    return [run_job(job) for job in jobs]
+
+
+def run_here(groups: list[list[Job]]) -> Iterator[Outcome]:
+    return (run_job(job) for group in groups for job in group)
+
+
+def run_all(groups: list[list[Job]], output: Path, runner: Runner = run_here) -> list[Outcome]:
+    """Print a line per run, and return those that failed."""
+    total, failures = sum(map(len, groups)), []
+    for count, outcome in enumerate(runner(groups), 1):
+        say(
+            f"[{count}/{total}] {outcome.folder.relative_to(output.absolute())}: {'FAILED' if outcome.failed else outcome.summary}"
+        )
+        failures += [outcome] * outcome.failed
+    return failures
+
+
+def preview(groups: list[list[Job]], output: Path, root: str) -> None:
+    """List the runs and the data that they lack."""
+    jobs = [job for group in groups for job in group]
+    for job in jobs:
+        state = "conflict"
+        with suppress(UserError):
+            state = "finished" if job.is_finished() else "to run"
+        say(f"{state:9}{job.folder.relative_to(output.absolute())}")
+    say(f"{len(jobs):,} runs")
+    missing = []
+    for name in dict.fromkeys(job.settings["DATASET.NAME"] for job in jobs):
+        try:
+            registry.dataset(name).locate(root)
+        except UserError:
+            missing.append(registry.dataset(name).id)
+    if missing:
+        say(f"Missing data. Get it with: atprompt data download {' '.join(missing)} --root {root or 'DIR'}")

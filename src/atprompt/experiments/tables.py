@@ -1,0 +1,133 @@
+"""A table is rows of trainers and settings, over datasets and seeds: a paper's, or a user's grid."""
+
+import csv
+from collections.abc import Sequence
+from copy import deepcopy
+from dataclasses import asdict, dataclass, field
+from functools import cache
+from importlib.resources import files
+from itertools import product
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from atprompt.errors import one_of
+from atprompt.files import read_json, write_json
+
+SEEDS = [1, 2, 3]
+CONTROL = "TRAINER.ATPROMPT.WORDS"
+
+
+@dataclass
+class Row:
+    trainer: str = ""
+    label: str = ""
+    quoted: str = ""
+    settings: dict[str, Any] = field(default_factory=dict)
+    shots: int = 16
+    x: float | None = None  # where the row lies on a curve, which `series` names
+    series: str = ""
+    control_of: str = ""  # the label of the row whose matched control this is
+    # By dataset, once planned: the folders that hold the seeds' folders, and the training run's settings.
+    folders: dict[str, list[str]] = field(default_factory=dict)
+    expected: dict[str, dict[str, Any]] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        self.label = self.label or self.trainer
+
+
+@dataclass
+class Table:
+    name: str
+    title: str
+    datasets: list[str]
+    rows: list[Row]
+    protocol: str = "base2new"
+    seeds: list[int] = field(default_factory=lambda: list(SEEDS))
+    source: str = ""  # of a transfer
+    averaged: list[str] = field(default_factory=list)  # the datasets in the average, once planned
+    average_only: bool = False
+    hm_only: bool = False  # such a table's average is the mean of its HMs, not the HM of its means
+    axis: str = ""
+    flags: dict[str, str] = field(default_factory=dict)
+    weights: dict[str, float] = field(default_factory=dict)  # that the paper's search printed
+    overrides: dict[str, Any] = field(default_factory=dict)  # settings that the user laid over every row
+
+    @classmethod
+    def of(cls, described: dict[str, Any]) -> "Table":
+        return cls(**described | {"rows": [Row(**row) for row in described["rows"]]})
+
+    def save(self, output: Path) -> None:
+        write_json(output / "tables" / f"{self.name}.json", asdict(self))
+
+    def add_controls(self) -> None:
+        """After each row with attributes, the same layout and schedule without the words."""
+        from atprompt import registry
+
+        labels, rows = {row.label for row in self.rows}, []
+        for row in self.rows:
+            rows.append(row)
+            label = f"{row.label} without words"
+            movable = not any(key in row.settings for key in (CONTROL, "TRAINER.ATPROMPT.PLACEMENT"))
+            if row.trainer and registry.trainer(row.trainer).anchored and movable and label not in labels:
+                series = row.series and f"{row.series} without words"
+                settings = row.settings | {CONTROL: False}
+                rows.append(
+                    Row(row.trainer, label, "", settings, row.shots, row.x if series else None, series, row.label)
+                )
+        self.rows = rows
+
+
+def saved_tables(output: Path) -> list[Table]:
+    return [Table.of(read_json(path)) for path in sorted(output.glob("tables/*.json"))]
+
+
+@cache
+def described_tables() -> dict[str, dict[str, Any]]:
+    return yaml.safe_load((files("atprompt.configs") / "tables.yaml").read_text(encoding="utf-8"))["tables"]
+
+
+def paper_table(name: str) -> Table:
+    return Table.of({"name": name, **deepcopy(described_tables()[one_of("table", name, described_tables())])})
+
+
+@cache
+def _printed() -> dict[tuple[str, str], float]:
+    lines = (files("atprompt.configs") / "paper-results.csv").read_text(encoding="utf-8").splitlines()
+    return {
+        (f"{r['paper']}-{r['table']}", f"{r['method']} {r['variant']} {r['dataset']} {r['metric']}"): float(r["value"])
+        for r in csv.DictReader(lines)
+    }
+
+
+def printed(table: Table, row: Row, dataset: str, metric: str) -> float | None:
+    """The value in the paper, if it has this cell."""
+    return _printed().get((table.name.partition("@")[0], f"{row.quoted} {dataset} {metric}"))
+
+
+def grid(
+    name: str,
+    protocol: str,
+    datasets: list[str],
+    trainers: Sequence[str],
+    shots: Sequence[int],
+    varied: dict[str, list[str]],
+) -> Table:
+    """Every combination of trainer, shots and varied settings. Shots, or one varied number, make a curve."""
+    numbers = [
+        key
+        for key, values in varied.items()
+        if len(values) > 1 and all(v.replace(".", "", 1).isdigit() for v in values)
+    ]
+    axis = "shots" if len(shots) > 1 else numbers[0] if len(numbers) == 1 else ""
+    rows = []
+    for trainer, count, *values in product(trainers, shots, *varied.values()):
+        settings = dict(zip(varied, values))
+        facts = ({"shots": count} if len(shots) > 1 else {}) | settings
+        words = {key: f"{key.rpartition('.')[2]} {value}" for key, value in facts.items()}
+        series = ", ".join([trainer, *(word for key, word in words.items() if key != axis)])
+        x = float(facts[axis]) if axis else None
+        rows.append(Row(trainer, ", ".join([trainer, *words.values()]), "", settings, count, x, series if axis else ""))
+    titles = {"base2new": "Base-to-novel", "transfer": "Transfer", "fewshot": "Few-shot"}
+    return Table(name, f"{titles[protocol]} accuracy", datasets, rows, protocol, axis=axis)

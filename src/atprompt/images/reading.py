@@ -1,0 +1,57 @@
+"""Decode one image to RGB."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import numpy as np
+from PIL import Image, ImageOps
+
+from atprompt.errors import UserError
+
+ImageLike = str | os.PathLike[str] | Image.Image
+
+MAX_PIXELS = 150_000_000  # above any phone camera's usual output
+
+
+class UnreadableImage(UserError):
+    pass
+
+
+@contextmanager
+def named_errors(source: ImageLike) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, SyntaxError, ValueError, Image.DecompressionBombError) as error:
+        reason = getattr(error, "strerror", None) or str(error).split(" '")[0]
+        raise UnreadableImage(f"Cannot read the image {source}: {reason}. Replace or remove it.") from error
+
+
+def read_plain(source: ImageLike) -> Image.Image:
+    """As CoOp reads the benchmark datasets: the stored pixels, with no regard for rotation or transparency."""
+    with named_errors(source), _opened(source) as image:
+        return image.convert("RGB")
+
+
+def read_photo(source: ImageLike) -> Image.Image:
+    """As a viewer shows it: upright, transparency over white, and deep greyscale scaled instead of clipped."""
+    with named_errors(source), _opened(source) as stored:
+        image = ImageOps.exif_transpose(stored)
+        if image.mode.startswith(("I", "F")):
+            values = np.nan_to_num(np.asarray(image, np.float32))
+            white = 1 if image.mode == "F" and values.max() <= 1 else 255 if image.mode == "F" else 65535
+            image = Image.fromarray((values * (255 / max(white, values.max()))).round().clip(0).astype(np.uint8))
+        if image.has_transparency_data:
+            image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+        return image if image.mode == "RGB" else image.convert("RGB")
+
+
+@contextmanager
+def _opened(source: ImageLike) -> Iterator[Image.Image]:
+    if isinstance(source, Image.Image):
+        yield source
+        return
+    with Image.open(source) as image:
+        if image.width * image.height > MAX_PIXELS:
+            raise ValueError(f"its {image.width} × {image.height} pixels are past the limit of {MAX_PIXELS:,}")
+        yield image

@@ -1,0 +1,194 @@
+"""A set of images that is decoded once, and the views that are cut from it."""
+
+import os
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, fields, replace
+from functools import cached_property
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+import torch
+import xxhash
+from PIL import Image
+from torch import Tensor
+
+from atprompt.clip.backbone import memory
+from atprompt.clip.ops import has_triton
+from atprompt.images.crops import Crop, mix, render, windows
+from atprompt.images.reading import ImageLike, UnreadableImage, named_errors, read_plain
+
+LARGE = 2_000_000  # pixels; larger images are cropped by PIL as they arrive, which bounds a batch's memory
+
+
+@dataclass(frozen=True)
+class Preprocess:
+    size: int
+    mean: tuple[float, ...]
+    std: tuple[float, ...]
+    interpolation: str = "bicubic"
+
+    @classmethod
+    def of(cls, cfg: Any) -> Self:
+        normalised = "normalize" in cfg.INPUT.TRANSFORMS
+        mean, std = (cfg.INPUT.PIXEL_MEAN, cfg.INPUT.PIXEL_STD) if normalised else ((0.0,) * 3, (1.0,) * 3)
+        return cls(cfg.INPUT.SIZE[0], tuple(mean), tuple(std), cfg.INPUT.INTERPOLATION)
+
+    def moments(self, device: torch.device) -> tuple[Tensor, Tensor]:
+        """Mean and deviation, each (3, 1, 1)."""
+        mean, std = upload(np.array([self.mean, self.std], np.float32), device)[..., None, None]
+        return mean, std
+
+
+def upload(array: np.ndarray, device: torch.device) -> Tensor:
+    """Copy to `device` without waiting for the work that is queued there."""
+    tensor = torch.from_numpy(np.ascontiguousarray(array))
+    return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor
+
+
+class ImageSet:
+    """Images, decoded on demand. With `keep`, they stay decoded up to a quarter of the memory; the rest stream."""
+
+    def __init__(
+        self,
+        sources: Sequence[Any],
+        device: torch.device,
+        read: Callable[[Any], Image.Image] = read_plain,
+        keep: bool = False,
+        workers: int = -1,
+    ) -> None:
+        self.sources, self.device, self.read = sources, device, read
+        self.pool = ThreadPoolExecutor(max(workers, 1) if workers >= 0 else min(os.cpu_count() or 1, 16))
+        self.kept: dict[int, Image.Image | Tensor] = {}
+        self.host_room = memory(torch.device("cpu")) // 4 if keep else 0
+        self.device_room = memory(device) // 4 if keep else 0
+
+    def __len__(self) -> int:
+        return len(self.sources)
+
+    @cached_property
+    def digests(self) -> np.ndarray:
+        """A hash of each file's content, so that features and crops follow an image wherever it moves."""
+        parts = [self.sources[start : start + 512] for start in range(0, len(self), 512)]
+        hashed = self.pool.map(lambda part: [_digest(source) for source in part], parts)
+        return np.array([digest for part in hashed for digest in part], np.uint64)
+
+    def problems(self) -> Iterator[str]:
+        """For each image, why it cannot be read, or ""."""
+
+        def attempt(source: ImageLike) -> str:
+            try:
+                self.read(source)
+            except UnreadableImage as error:
+                return str(error)
+            return ""
+
+        return self.pool.map(attempt, self.sources)
+
+    def centred(self) -> "Views":
+        """Every image under the test transform."""
+        return Views(self, np.arange(len(self)), np.zeros(len(self), np.uint64), None)
+
+    def epoch(self, crop: Crop, seed: int, epoch: int) -> "Views":
+        """One fresh view of every image, in the epoch's shuffled order."""
+        order = mix(np.arange(len(self), dtype=np.uint64), seed, epoch).argsort()
+        return Views(self, order, mix(self.digests[order], seed, epoch), crop)
+
+    def cut(self, views: "Views", preprocess: Preprocess) -> Tensor:
+        """The views as bytes (n, size, size, 3) on the device."""
+        size = preprocess.size
+        on_device = has_triton(self.device) and preprocess.interpolation == "bicubic"
+
+        def prepare(view: int) -> tuple[np.ndarray | Tensor, bool]:
+            """The whole image if the device is to cut it, else the finished view; and which of the two it is."""
+            index = int(views.index[view])
+            image = self.kept[index] if index in self.kept else self.read(self.sources[index])
+            if isinstance(image, Tensor):
+                return image, True
+            if on_device and image.width * image.height <= LARGE:
+                return np.asarray(image), True
+            if index not in self.kept and (cost := 4 * image.width * image.height) <= self.host_room:
+                self.kept[index], self.host_room = image, self.host_room - cost
+            window = windows(np.array([image.size]), views.keys[view : view + 1], views.crop, size)[0]
+            return render(image, window, size, preprocess.interpolation), False
+
+        resident = all(isinstance(self.kept.get(index), Tensor) for index in views.index.tolist())
+        images, whole = zip(*(map if resident else self.pool.map)(prepare, range(len(views))))
+        if not on_device:
+            return upload(np.stack(images), self.device)
+
+        from atprompt.images.resample import resample
+
+        sizes = np.array([image.shape[1::-1] for image in images])
+        cuts = np.where(
+            np.array(whole)[:, None, None],
+            windows(sizes, views.keys, views.crop, size),
+            windows(sizes, views.keys, None, size),  # a finished view is copied as it is
+        )
+        return resample(self._place(list(images), np.where(whole, views.index, -1)), cuts, size)
+
+    def _place(self, images: list[Any], indices: np.ndarray) -> list[Tensor]:
+        """Move the arrays among `images` to the device in one copy, and keep those with an index if there is room."""
+        new = [view for view, image in enumerate(images) if isinstance(image, np.ndarray)]
+        if not new:
+            return images
+        lengths = [images[view].size for view in new]
+        staged = torch.empty(sum(lengths), dtype=torch.uint8, pin_memory=True)
+        list(
+            self.pool.map(
+                np.copyto,
+                np.split(staged.numpy(), np.cumsum(lengths[:-1], dtype=int)),
+                (images[v].ravel() for v in new),
+            )
+        )
+        if keep := len(staged) <= self.device_room:
+            self.device_room -= len(staged)
+        for view, flat in zip(new, staged.to(self.device, non_blocking=True).split(lengths)):
+            images[view] = flat.view(images[view].shape)
+            if keep and indices[view] >= 0:
+                self.kept[int(indices[view])] = images[view]
+        return images
+
+
+def _digest(source: Any) -> int:
+    with named_errors(source):
+        return xxhash.xxh3_64_intdigest(Path(source).read_bytes())
+
+
+@dataclass(frozen=True)
+class Views:
+    """View i shows image `index[i]`, cropped as `keys[i]` decides; with no `crop`, under the test transform."""
+
+    images: ImageSet
+    index: np.ndarray
+    keys: np.ndarray
+    crop: Crop | None
+
+    def __len__(self) -> int:
+        return len(self.index)
+
+    def _arrays(self) -> dict[str, np.ndarray]:
+        return {f.name: value for f in fields(self) if isinstance(value := getattr(self, f.name), np.ndarray)}
+
+    def __getitem__(self, which: slice | np.ndarray) -> Self:
+        return replace(self, **{name: array[which] for name, array in self._arrays().items()})  # type: ignore[arg-type]
+
+    @staticmethod
+    def join(parts: Sequence["Views"]) -> "Views":
+        """Views of one set of images, end to end."""
+        index, keys = np.concatenate([part.index for part in parts]), np.concatenate([part.keys for part in parts])
+        return Views(parts[0].images, index, keys, parts[0].crop)
+
+    def split(self, count: int) -> Iterator[Self]:
+        return (self[start : start + count] for start in range(0, len(self), count))
+
+    def identity(self) -> bytes:
+        """All that decides these views' pixels, wherever the files lie."""
+        keys = self.keys if self.crop else self.images.digests[self.index]  # a crop's key is made from the digest
+        return f"{self.images.read.__name__} {self.crop}".encode() + keys.tobytes()
+
+    def pixels(self, preprocess: Preprocess) -> Tensor:
+        """Normalised pixels (n, 3, size, size) on the device."""
+        mean, std = preprocess.moments(self.images.device)
+        return torch.addcmul(-mean / std, self.images.cut(self, preprocess).permute(0, 3, 1, 2), 1 / (255 * std))

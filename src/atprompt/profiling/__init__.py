@@ -1,0 +1,1 @@
+"""AAPL's augmentation profiling: how well meta tokens cluster by augmentation."""

@@ -1,0 +1,1 @@
+"""Prompts as data: layouts, and the soft tokens that fill them."""

@@ -1,0 +1,166 @@
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+import yaml
+
+from atprompt import registry
+from atprompt.config.keys import defaults, relevant
+from atprompt.config.merge import merge, read_config
+from atprompt.config.resolve import resolve
+from atprompt.config.tree import flatten
+from atprompt.engine.optim import learning_rate
+
+ROOT = Path(__file__).parents[1]
+
+
+def resolved(trainer, dataset, classes="base", shots=16, **more):
+    basic = {
+        "TRAINER.NAME": trainer,
+        "DATASET.NAME": dataset,
+        "DATASET.SUBSAMPLE_CLASSES": classes,
+        "DATASET.NUM_SHOTS": shots,
+    }
+    return resolve(merge([basic, {"SEED": 1}, more]))
+
+
+@pytest.mark.parametrize(
+    ("run", "expected"),  # length, epochs, batch size, rate
+    [
+        (("CoOp", "EuroSAT"), (4, 200, 32, 0.002)),
+        (("CoOp", "ImageNet", "all"), (4, 50, 32, 0.002)),
+        (("CoOp", "EuroSAT", "all", 2), (16, 100, 32, 0.002)),
+        (("CoOp", "ImageNet", "all", 8), (16, 50, 32, 0.002)),
+        (("ATPCoOp", "EuroSAT"), (2, 100, 32, 0.002)),
+        (("ATPCoOp", "DescribableTextures"), (4, 100, 32, 0.002)),
+        (("ATPCoOp", "ImageNet"), (2, 10, 32, 0.002)),
+        (("ATPCoOp", "ImageNet", "all"), (4, 10, 32, 0.002)),
+        (("ATPCoCoOp", "EuroSAT"), (6, 10, 1, 0.002)),
+        (("ATPCoCoOp", "ImageNet", "all"), (4, 5, 1, 0.002)),
+        (("MaPLe", "EuroSAT"), (2, 5, 4, 0.0035)),
+        (("ATPMaPLe", "EuroSAT"), (4, 10, 4, 0.0035)),
+        (("ATPMaPLe", "UCF101"), (2, 5, 4, 0.0035)),
+        (("ATPMaPLe", "ImageNet", "all"), (4, 2, 4, 0.0026)),
+        (("DePT", "EuroSAT"), (16, 10, 4, 0.0035)),
+        (("ATPDePT", "OxfordPets"), (2, 10, 4, 0.0035)),
+        (("KgCoOp", "SUN397"), (4, 100, 128, 0.002)),
+        (("PromptSRC", "Food101", "all", 4), (4, 50, 4, 0.0025)),
+        (("AAPL", "Food101"), (4, 10, 1, 0.002)),
+    ],
+)
+def test_the_authors_settings(run, expected):
+    cfg = resolved(*run)
+    length = flatten(cfg)[registry.trainer(run[0]).method.length_key()]
+    assert expected == (length, cfg.OPTIM.MAX_EPOCH, cfg.DATALOADER.TRAIN_X.BATCH_SIZE, cfg.OPTIM.LR)
+
+
+@pytest.mark.parametrize("name", registry.trainers())
+def test_a_method_file_overrides_every_default_of_a_fork_that_matters(name):
+    from atprompt import host, plugin
+
+    fork = host.get_cfg_default()
+    fork.TRAINER.COOP, fork.TRAINER.COCOOP = (
+        type(fork)({"N_CTX": 16, "CTX_INIT": "", "PREC": "fp16"}) for _ in range(2)
+    )
+    plugin.extend_cfg(fork)
+    assert fork.TRAINER.COOP.N_CTX == 16
+    fork.merge_from_file(ROOT / f"configs/trainers/{name}/vit_b16.yaml")
+    fork.merge_from_list(["TRAINER.NAME", name, "DATASET.NAME", "EuroSAT", "SEED", 1])
+    fork.freeze()
+    assert relevant(resolve(fork)) == relevant(resolved(name, "EuroSAT", "auto", -1))
+
+
+def test_the_script_and_the_bare_command_resolve_alike(data, mini, tmp_path):
+    environment = {"DATA": str(data), "OUTPUT": str(tmp_path), "PYTHON": sys.executable}
+    extra = ["--backbone", mini, "--no-train", "TRAINER.ATPROMPT.ATTRIBUTES", "[color, shape]"]
+    script = ["bash", ROOT / "scripts/atprompt/base2new_train.sh", "eurosat", "0", *extra]
+    bare = [sys.executable, ROOT / "train.py", "--trainer", "ATPCoOp", "--root", data, "--seed", "0"]
+    bare += [
+        "--dataset-config-file",
+        "configs/datasets/eurosat.yaml",
+        "--config-file",
+        "configs/trainers/ATPCoOp/vit_b16.yaml",
+    ]
+    bare += ["DATASET.NUM_SHOTS", "16", "DATASET.SUBSAMPLE_CLASSES", "base", *extra]
+    configs = []
+    for command in (script, bare):
+        out = subprocess.run(
+            command, cwd=tmp_path, env=os.environ | environment, text=True, stdout=subprocess.PIPE, check=True
+        ).stdout
+        configs.append(flatten(yaml.safe_load(out[out.index("DATALOADER:") :])) | {"OUTPUT_DIR": ""})
+    assert configs[0] == configs[1]
+    assert (configs[0]["SEED"], configs[0]["TRAINER.ATPROMPT.ATTRIBUTES"]) == (0, ["color", "shape"])
+    assert not list(tmp_path.iterdir())
+
+
+def test_what_is_set_last_wins_and_automatic_values_override_nothing(tmp_path):
+    (tmp_path / "data.yaml").write_bytes(
+        b"\xef\xbb\xbfOPTIM:\r\n  MAX_EPOCH: 7\r\n  LR: 1e-3\r\nTRAINER: {ATPROMPT: {ATTRIBUTES: [size]}}"
+    )
+    layers = [read_config(tmp_path / "data.yaml"), read_config("configs/trainers/ATPCoOp/vit_b16.yaml")]
+    layers += [{"TRAINER.NAME": "ATPCoOp", "DATASET.NAME": "EuroSAT"}]
+    cfg = resolve(merge(layers))
+    assert (cfg.OPTIM.MAX_EPOCH, cfg.OPTIM.LR, cfg.TRAINER.ATPROMPT.ATTRIBUTES) == (7, 0.001, ["size"])
+    for typed in ("[on, land use]", "on,land use", '["on", "land use"]', "('on','land use',)"):
+        assert merge([*layers, {"TRAINER.ATPROMPT.ATTRIBUTES": typed}]).TRAINER.ATPROMPT.ATTRIBUTES == [
+            "on",
+            "land use",
+        ]
+
+
+def test_schedules():
+    optim = defaults().OPTIM
+    rates = [learning_rate(optim, 0.002, epoch, 10) * 1e3 for epoch in range(10)]
+    assert rates == pytest.approx([0.01, 2, 1.9511, 1.8090, 1.5878, 1.3090, 1, 0.69098, 0.41221, 0.19098], rel=1e-4)
+    optim.WARMUP_EPOCH, optim.STEPSIZE, schedulers = 0, (2, 3), torch.optim.lr_scheduler
+    for optim.LR_SCHEDULER, make in [
+        ("single_step", lambda o: schedulers.StepLR(o, 3)),
+        ("multi_step", lambda o: schedulers.MultiStepLR(o, [2, 3])),
+    ]:
+        scheduler = make(torch.optim.SGD([torch.zeros(1)], lr=1))
+        for epoch in range(8):
+            assert learning_rate(optim, 1, epoch, 8) == pytest.approx(scheduler.get_last_lr()[0])
+            scheduler.optimizer.step()
+            scheduler.step()
+
+
+@pytest.mark.parametrize(
+    ("trainer", "settings", "message"),
+    [
+        ("ATPCoOp", {"TRAINER.NAME": "ATPCop"}, "Did you mean ATPCoOp?"),
+        ("ATPCoOp", {"TRAINER.NAME": "CoOp_ATP"}, "Ours is ATPCoOp"),
+        ("ATPCoOp", {"DATASET.NAME": "eurosat"}, "Did you mean EuroSAT?"),
+        ("ATPCoOp", {"OPTIM.MAX_EPOCHS": 3}, "Did you mean OPTIM.MAX_EPOCH?"),
+        ("ATPCoOp", {"TRAINER.ATPROMPT.ATT1_TEXT": "color"}, "Use TRAINER.ATPROMPT.ATTRIBUTES"),
+        ("ATPCoOp", {"OPTIM.LR": "fast"}, "OPTIM.LR takes a number"),
+        ("ATPCoOp", {"TRAINER.COOP.N_CTX": 0}, "must be above 0"),
+        ("ATPCoOp", {"TRAINER.COOP.N_CTX": 40}, "class 'Annual Crop Land' has"),
+        ("ATPCoOp", {"TRAINER.ATPROMPT.ATTRIBUTES": "[]"}, "is empty"),
+        ("ATPCoOp", {"TRAINER.ATPROMPT.DROP": "full"}, "needs deep prompts"),
+        ("ATPCoOp", {"TRAINER.MAPLE.N_CTX": 3}, "has no effect on ATPCoOp"),
+        ("CoOp", {"TRAINER.ATPROMPT.ATTRIBUTES": "color"}, "has no effect on CoOp"),
+        ("CoOp", {"MODEL.INIT_WEIGHTS": "x"}, "has no effect"),
+        ("CoOp", {"TRAINER.COOP.N_CTX": 16, "TRAINER.COOP.CTX_INIT": "a photo"}, "has 2 tokens"),
+        ("CoOp", {"INPUT.SIZE": "(64, 64)"}, "this backbone takes (32, 32)"),
+        ("CoOp", {"DATASET.ROOT": "/nowhere"}, "2750   (missing)"),
+        ("CoOp", {"DATASET.NAME": "ImageNet", "TEST.FINAL_MODEL": "best_val"}, "no validation images"),
+        ("CoOp", {"DATASET.NAME": "ImageNetA", "DATASET.SUBSAMPLE_CLASSES": "all"}, "only test images"),
+        ("MaPLe", {"TRAINER.MAPLE.PROMPT_DEPTH": 9}, "has 3 blocks"),
+        ("AAPL", {"TRAINER.AAPL.AUGMENTATIONS": "[blur, blur]"}, "two or more"),
+        ("AAPL", {"TRAINER.AAPL.AUGMENTATIONS": "[blur, sobol]"}, "Did you mean sobel?"),
+        ("AttributeSearch", {"TRAINER.SEARCH.BASES": "a,b,c,d,e,f,g,h,i"}, "511 candidates"),
+        ("AttributeSearch", {"DATASET.SUBSAMPLE_CLASSES": "new"}, "must not see novel"),
+    ],
+)
+def test_refusals_come_before_anything_is_written(train, tmp_path, trainer, settings, message):
+    train(trainer, **settings, fails=message)
+    assert not (tmp_path / "run").exists()
+
+
+def test_help_does_not_import_torch():
+    code = "import sys; from atprompt.cli import COMMANDS, main\nfor c in COMMANDS:\n try: main([c, '--help'])\n except SystemExit: pass"
+    out = subprocess.check_output([sys.executable, "-c", f"{code}\nassert 'torch' not in sys.modules"], text=True)
+    assert "--eval-only" in out and "--top-k" in out

@@ -1,0 +1,146 @@
+import errno
+import os
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from miniatures import picture, write_classes
+from PIL import Image
+from scipy.stats import ks_2samp
+from torchvision import transforms as T
+
+from atprompt.clip.backbone import load_backbone
+from atprompt.images import store
+from atprompt.images.crops import Crop, mix, render, windows
+from atprompt.images.features import frozen_features
+from atprompt.images.reading import UnreadableImage, read_photo
+from atprompt.images.views import ImageSet, Preprocess
+
+CPU, HOW = torch.device("cpu"), Preprocess(32, (0.5, 0.4, 0.3), (0.2, 0.3, 0.4))
+BICUBIC = T.InterpolationMode.BICUBIC
+
+
+@given(st.integers(1, 150), st.integers(1, 150))
+def test_views_equal_torchvisions(width, height):
+    image = picture(1, 0, (width, height))
+    centred = T.Compose([T.Resize(32, BICUBIC), T.CenterCrop(32), T.ToTensor(), T.Normalize(HOW.mean, HOW.std)])
+    ours = ImageSet([image], CPU).centred().pixels(HOW)[0]
+    torch.testing.assert_close(ours, centred(image))
+
+    (window,) = windows(np.array([image.size]), np.array([width], np.uint64), Crop(), 32)
+    (left, top), (w, h), _, _, (flip, _) = window.T
+    assert 0 <= left <= left + w <= width and 0 <= top <= top + h <= height
+    theirs = T.functional.resized_crop(image, top, left, h, w, [32, 32], BICUBIC)
+    assert np.array_equal(render(image, window, 32), T.functional.hflip(theirs) if flip else theirs)
+
+
+@pytest.mark.parametrize("size", [(500, 375), (64, 64), (300, 40)])
+def test_crops_are_distributed_as_torchvisions(size):
+    torch.manual_seed(0)
+    theirs = np.array(
+        [T.RandomResizedCrop.get_params(Image.new("L", size), (0.08, 1), (3 / 4, 4 / 3)) for _ in range(3000)]
+    )
+    ours = windows(np.tile(size, (3000, 1)), mix(np.arange(3000, dtype=np.uint64), 1), Crop(), 224)
+    for column, values in enumerate([ours[:, 1, 0], ours[:, 0, 0], ours[:, 1, 1], ours[:, 0, 1]]):
+        assert ks_2samp(values, theirs[:, column]).statistic < 0.05
+    assert 0.47 < ours[:, 0, 4].mean() < 0.53
+
+
+@pytest.fixture
+def counted(mini, tmp_path, monkeypatch):
+    """Features of 20 files' views in a store of their own, and the number of images that were encoded for them."""
+    monkeypatch.setenv("ATPROMPT_CACHE", str(tmp_path / "cache"))
+    clip, files = load_backbone(mini, CPU), sorted(write_classes(tmp_path / "a", ["x", "y"], 10).glob("*/*"))
+    sizes, tower = [], type(clip.image).__call__
+    monkeypatch.setattr(type(clip.image), "__call__", lambda self, x: sizes.append(len(x)) or tower(self, x))
+
+    def features(seed=1, epoch=0, count=20, clip=clip):
+        sizes.clear()
+        return frozen_features(clip, HOW, ImageSet(files, CPU).epoch(Crop(), seed, epoch)[:count]), sum(sizes)
+
+    features.files = files
+    return features
+
+
+def test_the_store_is_keyed_by_content_view_and_precision(counted, mini, teacher, tmp_path):
+    assert counted(count=8)[1] == 8
+    first, encoded = counted()
+    assert encoded == 12
+    (tmp_path / "a").rename(tmp_path / "b")
+    counted.files[:] = sorted(tmp_path.glob("b/*/*"))
+    again, encoded = counted()
+    assert encoded == 0 and torch.equal(again, first)
+    assert counted(seed=2)[1] == counted(epoch=1)[1] == counted(clip=load_backbone(teacher, CPU))[1] == 20
+    picture(3, 3).save(counted.files[0])
+    assert counted()[1] in (4, 8)
+    exact = load_backbone(mini, CPU, "fp32")
+    assert counted(clip=exact)[1] == (0 if exact.image.dtype == load_backbone(mini, CPU).image.dtype else 20)
+
+
+@pytest.mark.parametrize("damage", [lambda b: b[:-4], lambda b: b"", lambda b: b[:50] + bytes([b[50] ^ 1]) + b[51:]])
+def test_a_damaged_entry_is_recomputed(counted, damage):
+    first, _ = counted()
+    for path, _ in list(store.open_store().entries()):
+        path.write_bytes(damage(path.read_bytes()))
+    again, encoded = counted()
+    assert encoded == 20 and torch.equal(again, first) and counted()[1] == 0
+
+
+def test_a_full_disk_under_the_store_costs_no_result(counted, monkeypatch, capsys):
+    first, _ = counted()
+    store.open_store().clear()
+
+    def full(*args, **kwargs):
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    monkeypatch.setattr(store, "write", full)
+    assert torch.equal(counted()[0], first)
+    assert capsys.readouterr().err.count("No space left") == 1
+
+
+def test_the_store_keeps_to_its_limit_and_evicts_the_oldest(tmp_path):
+    small = store.Store(tmp_path, 10_000)
+    for i in range(40):
+        small.put(bytes([i]), bytes(992))
+        for path, stat in small.entries():
+            os.utime(path, (0, stat.st_mtime - 10))
+        assert small.get(bytes([0])) == bytes(992)
+    assert 5000 < sum(stat.st_size for _, stat in small.entries()) <= 10_000
+    assert small.get(bytes([39])) and not small.get(bytes([1]))
+
+
+def test_cache_command(counted, cli):
+    counted()
+    assert "3 entries" in cli("cache")
+    assert "0 entries" in cli("cache", "clear")
+
+
+def test_photos_are_read_as_a_viewer_shows_them(tmp_path):
+    base = Image.fromarray(np.arange(60, dtype=np.uint8).reshape(6, 10) * 4)
+    rgb, exif = base.convert("RGB"), Image.Exif()
+    exif[0x0112] = 6
+    rgb.transpose(Image.Transpose.ROTATE_90).save(tmp_path / "turned.png", exif=exif)
+    Image.fromarray(np.asarray(base).astype(np.uint16) * 257).save(tmp_path / "deep.png")
+    Image.fromarray(np.asarray(base).astype(np.float32) / 255).save(tmp_path / "float.tif")
+    rgb.convert("CMYK").save(tmp_path / "cmyk.tif")
+    rgb.convert("P", palette=Image.Palette.ADAPTIVE).save(tmp_path / "palette.png")
+    rgb.save(tmp_path / "photo.WEBP", lossless=True)
+    Image.merge("LA", [Image.new("L", base.size), base.point(lambda v: 255 - v)]).save(tmp_path / "alpha.png")
+    for file in tmp_path.iterdir():
+        assert np.array_equal(read_photo(file), rgb), file.name
+
+
+def test_too_many_pixels_are_refused_before_decoding(tmp_path, monkeypatch):
+    picture(0, 0).save(tmp_path / "big.png")
+    monkeypatch.setattr("atprompt.images.reading.MAX_PIXELS", 1000)
+    with pytest.raises(UnreadableImage, match=r"big\.png: its 40 × 36 pixels are past the limit"):
+        read_photo(tmp_path / "big.png")
+
+
+def test_a_sliver_of_an_image_is_cropped_before_it_is_enlarged():
+    image = picture(0, 0, (3000, 2))
+    theirs = T.Compose([T.Resize(32, BICUBIC), T.CenterCrop(32)])(image)
+    ours = render(image, windows(np.array([image.size]), np.zeros(1, np.uint64), None, 32)[0], 32)
+    assert np.abs(ours.astype(int) - theirs).max() <= 2

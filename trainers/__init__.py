@@ -1,0 +1,1 @@
+"""One file per method. Every `Trainer` subclass in this folder is registered under its class name."""

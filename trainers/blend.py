@@ -1,0 +1,129 @@
+"""ATPBlend, our own method and the default of `fit`. It is in neither paper.
+
+Learned prompts make unseen classes worse than no training at all, so here training speaks only about what it saw:
+
+- Trained classes are ranked by an ATPKgCoOp prompt plus a closed-form Gaussian discriminant (Wang et al., 2024).
+- Unseen classes are ranked by zero-shot CLIP, unchanged.
+- When both kinds compete, text logits decide how much probability each group gets.
+"""
+
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from atprompt.console import progress
+from atprompt.engine.feed import frozen, rebatch
+from atprompt.engine.method import Batch, Scorer, unit
+from atprompt.engine.trainer import Trainer
+from atprompt.errors import require
+from atprompt.images.crops import mix
+from atprompt.images.views import upload
+from atprompt.prompts.prompt import find_classes, template_features
+
+from .kgcoop import GuidedContext
+
+MAX_BATCH = 2048
+
+
+def discriminant(features: Tensor, labels: Tensor, classes: int) -> tuple[Tensor, Tensor]:
+    """Weight and bias of the classifier for equally likely Gaussians with one shrunk covariance."""
+    features, labels = features.cpu(), labels.cpu()
+    means = torch.zeros(classes, features.shape[1]).index_add(0, labels, features) / labels.bincount()[:, None]
+    centred = features - means[labels]
+    scatter, size = (centred.T @ centred).double(), features.shape[1]
+    ridge = (scatter.trace() / (len(features) - 1)).clamp(min=0.01)
+    weight = size * torch.linalg.solve(scatter + ridge * torch.eye(size), means.double().T).T
+    weight -= weight.mean(0)  # the same for all classes, so it changes no probability
+    bias = -0.5 * (weight * (means + means.mean(0))).sum(1)
+    return weight.float(), bias.float()
+
+
+class Blend(GuidedContext):
+    keys = {
+        **GuidedContext.keys,
+        "BLEND": {
+            "VIEWS": 4,  # crops of each image, encoded once and reused in every epoch
+            "STEPS": 25,  # in an epoch, at most: larger sets get larger batches
+            "HEAD_WEIGHT": 1.0,
+        },
+    }
+
+    def build(self) -> None:
+        super().build()
+        self.register_buffer("head_weight", torch.zeros(len(self.classes), self.clip.features))
+        self.register_buffer("head_bias", torch.zeros(len(self.classes)))
+
+    def groups(self, classes: Sequence[str]) -> tuple[list[int], list[int], list[int]]:
+        """Which of `classes` are trained, which are unseen, and the trained ones' rows of the head."""
+        rows = find_classes(classes, self.classes)
+        trained, unseen = ([i for i, row in enumerate(rows) if (row is None) == absent] for absent in (False, True))
+        return trained, unseen, [row for row in rows if row is not None]
+
+    def zero_shot(self, classes: Sequence[str]) -> Tensor:
+        return self.clip.scale * unit(template_features(self.clip, self.cfg.DATASET.TEMPLATE, classes))
+
+    def class_weights(self, classes: Sequence[str]) -> tuple[Tensor, Tensor]:
+        trained, unseen, rows = self.groups(classes)
+        require(
+            not (trained and unseen),
+            "A mix of trained and unseen classes is not linear. Export ONNX, or one kind alone.",
+        )
+        if unseen:
+            return self.zero_shot(classes), self.get_buffer("head_bias").new_zeros(len(classes))
+        text, _ = super().class_weights(classes)
+        return text + self.get_buffer("head_weight")[rows], self.get_buffer("head_bias")[rows]
+
+    def scorer(self, classes: Sequence[str]) -> Scorer:
+        trained, unseen, _ = self.groups(classes)
+        if not (trained and unseen):
+            return super().scorer(classes)
+        ordered = [classes[i] for i in trained + unseen]
+        within = [super(Blend, self).scorer([classes[i] for i in group]) for group in (trained, unseen)]
+        judge = self.zero_shot(ordered)
+        back = torch.tensor(trained + unseen, device=judge.device).argsort()
+
+        def score(images: Tensor) -> Tensor:
+            shares = F.linear(unit(images), judge).split([len(trained), len(unseen)], 1)
+            logits = [
+                rank(images).log_softmax(1) + share.logsumexp(1, keepdim=True) for rank, share in zip(within, shares)
+            ]
+            return torch.cat(logits, 1).index_select(1, back)
+
+        return score
+
+
+class ATPBlend(Trainer):
+    method = Blend
+    anchored = True
+    draws_own_views = True
+
+    @classmethod
+    def release_names(cls) -> list[str]:
+        return []
+
+    def prepare(self) -> None:
+        """Encode the budget of views, and fit the head to them."""
+        feed, options = self.feeds["train"], self.cfg.TRAINER.BLEND
+        chunks = [views for epoch in range(options.VIEWS) for views in feed.epoch(epoch, len(feed), self.model)]
+        parts = []
+        with progress("Encoding", options.VIEWS * len(feed), unit="view") as bar:
+            for views in chunks:
+                parts.append(frozen(self.model, views))
+                bar.update(len(views))
+        self.bank = {"images": torch.cat(parts), "labels": torch.cat([feed.labels_of(views) for views in chunks])}
+        head = discriminant(unit(self.bank["images"]), self.bank["labels"], self.num_classes)
+        for name, tensor in zip(("head_weight", "head_bias"), head):
+            self.model.get_buffer(name).copy_(options.HEAD_WEIGHT * tensor)
+
+    def plan(self) -> tuple[int, int]:
+        """A step costs as much as the class names, whatever its batch, so capping the steps keeps the time linear."""
+        (size, steps), most = super().plan(), self.cfg.TRAINER.BLEND.STEPS
+        return max(size, min(len(self.feeds["train"]) // most, MAX_BATCH)), min(steps, most)
+
+    def batches(self) -> Iterator[Batch]:
+        order = mix(np.arange(len(self.bank["labels"]), dtype=np.uint64), self.cfg.SEED, self.epoch).argsort()
+        drawn = upload(order[: self.batch_size * self.num_batches], self.device)
+        return rebatch([{name: rows[drawn] for name, rows in self.bank.items()}], self.batch_size)

@@ -1,0 +1,31 @@
+"""KgCoOp (Yao et al., 2023): CoOp, held close to the hand-written prompt's class features."""
+
+from functools import cached_property
+
+from torch import Tensor
+
+from atprompt.engine.method import CONTEXT_KEYS, Batch, Method, classification, unit
+from atprompt.engine.trainer import Trainer
+from atprompt.prompts.prompt import template_features
+
+
+class GuidedContext(Method):
+    keys = {"COOP": CONTEXT_KEYS | {"W": 8.0}}
+
+    @cached_property
+    def handwritten(self) -> Tensor:
+        return unit(template_features(self.clip, self.cfg.DATASET.TEMPLATE, self.classes))
+
+    def losses(self, batch: Batch) -> dict[str, Tensor]:
+        """CE + W·(1 − mean cos(t, t⁰))."""
+        text = self.text(self.classes)
+        drift = 1 - (text * self.handwritten).sum(-1).mean()
+        return classification(self.logits(batch["images"], text), batch["labels"], self.options.W * drift)
+
+
+class KgCoOp(Trainer):
+    method = GuidedContext
+
+
+class ATPKgCoOp(KgCoOp):
+    anchored = True
