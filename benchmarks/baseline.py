@@ -9,6 +9,7 @@ As a program, it is a whole training, test or prediction process: see `main`.
 import copy
 import os
 import sys
+from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
 from unittest import mock
@@ -99,8 +100,11 @@ class PlainVision:
 plain_backbone = cache(PlainBackbone)
 
 
+@contextmanager
 def padded():
-    return mock.patch("atprompt.prompts.prompt.PackedText", PlainText)
+    in_turn = mock.patch("atprompt.engine.method.side_by_side", lambda first, second, _: (first(), second()))
+    with mock.patch("atprompt.prompts.prompt.PackedText", PlainText), in_turn:
+        yield
 
 
 def plain_copy(model):

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from miniatures import write_clip
 
 from atprompt import UserError
-from atprompt.clip import text, weights
+from atprompt.clip import library, text, weights
 from atprompt.clip.backbone import load_backbone, tokenize
 from atprompt.clip.packing import pack
 from atprompt.prompts.layout import Anchor, Soft, Text, attribute_layout, context_layout, soft
@@ -109,7 +109,7 @@ def test_every_openai_name_is_a_quickgelu_model():
 def test_openai_torchscript_files_load(mini, tmp_path, monkeypatch):
     model, config = plain.clip(mini), weights.locate(mini).config
     torch.jit.trace_module(model, {"encode_image": torch.randn(1, 3, 32, 32)}).save(file := tmp_path / "mini.pt")
-    monkeypatch.setattr(open_clip, "get_model_config", lambda _: config)
+    monkeypatch.setattr(library, "model_config", lambda _: config)
     assert zipfile.is_zipfile(file)
     assert load_backbone(str(file), CPU).fingerprint == load_backbone(mini, CPU).fingerprint
 

@@ -6,13 +6,14 @@ from pathlib import Path
 import pytest
 import torch
 import yaml
+from miniatures import pairs
 
 from atprompt import registry
 from atprompt.config.keys import defaults, relevant
 from atprompt.config.merge import merge, read_config
 from atprompt.config.resolve import resolve
 from atprompt.config.tree import flatten
-from atprompt.engine.optim import learning_rate
+from atprompt.engine.optim import Optimizer, learning_rate
 
 ROOT = Path(__file__).parents[1]
 
@@ -164,3 +165,34 @@ def test_help_does_not_import_torch():
     code = "import sys; from atprompt.cli import COMMANDS, main\nfor c in COMMANDS:\n try: main([c, '--help'])\n except SystemExit: pass"
     out = subprocess.check_output([sys.executable, "-c", f"{code}\nassert 'torch' not in sys.modules"], text=True)
     assert "--eval-only" in out and "--top-k" in out
+
+
+@pytest.mark.parametrize(
+    ("name", "make"),
+    [
+        ("sgd", lambda p: torch.optim.SGD(p, 0.1, momentum=0.9, weight_decay=0.05)),
+        ("adam", lambda p: torch.optim.Adam(p, 0.1, weight_decay=0.05)),
+        ("amsgrad", lambda p: torch.optim.Adam(p, 0.1, weight_decay=0.05, amsgrad=True)),
+        ("adamw", lambda p: torch.optim.AdamW(p, 0.1, weight_decay=0.05)),
+    ],
+)
+def test_optimizers_equal_pytorchs_classes(name, make):
+    optim = defaults().OPTIM
+    optim.NAME, optim.LR, optim.WEIGHT_DECAY = name, 0.1, 0.05
+    a, b = (torch.linspace(-1, 2, 9).requires_grad_() for _ in range(2))
+    ours, theirs = Optimizer([(a, 1.0)], optim), make([b])
+    for step in range(6):
+        ours.descend((a * step).sin().sum(), scale=64)
+        theirs.zero_grad()
+        (b * step).sin().sum().backward()
+        theirs.step()
+    torch.testing.assert_close(a, b)
+
+
+def test_a_run_on_a_vit_imports_nothing_heavy(settings_for):
+    code = (
+        "import sys; from atprompt.cli import main\ntry: main(sys.argv[1:])\nexcept SystemExit as e: assert not e.code"
+    )
+    check = "assert not {'torchvision', 'timm', 'torch._dynamo', 'sklearn', 'matplotlib'} & set(sys.modules)"
+    command = [sys.executable, "-c", f"{code}\n{check}", "train", *pairs(settings_for("ATPCoOp"))]
+    subprocess.run(command, check=True, env=os.environ | {"ATPROMPT_HOST": "builtin"})

@@ -21,8 +21,13 @@ class Killed(Exception):
 
 
 def frozen_tensors(clip):
-    blocks = [*clip.text.blocks, clip.image.visual, clip.ln_final]
-    return [clip.embeddings, clip.positions, clip.projection, *(p for block in blocks for p in block.parameters())]
+    blocks = [*clip.text.blocks, *clip.vit.transformer.blocks]
+    return [
+        clip.embeddings,
+        clip.projection,
+        clip.vit.projection,
+        *(t for block in blocks for layer in block for t in layer),
+    ]
 
 
 @pytest.mark.parametrize("name", LEARNERS)
@@ -37,7 +42,7 @@ def test_contract(name, build, train, tmp_path, capsys):
     trainer = build(name, **settings)
     exact = trainer.device.type == "cpu"
     assert isinstance(trainer, host.TrainerX) and host.TRAINER_REGISTRY.get(name) is type(trainer)
-    start = {key: tensor.clone() for key, tensor in trainer.model.named_parameters()}
+    start = {key: tensor.detach().clone() for key, tensor in trainer.model.named_parameters()}
     clip = [tensor.clone() for tensor in frozen_tensors(trainer.clip)]
     trainer.train()
 

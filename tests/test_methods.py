@@ -170,7 +170,7 @@ def test_depts_head_learns_faster_but_warms_up_alike(build):
     trainer, rates = build("DePT"), []
     for trainer.epoch in (0, 1):
         trainer.before_epoch()
-        rates += sorted(group["lr"].item() for group in trainer.optimizers[0].param_groups)
+        rates += sorted(group.rate.item() for group in trainer.optimizers[0].groups)
     assert rates == pytest.approx([1e-5, 1e-5, 0.0035, 6.5 * 0.0035])
 
 

@@ -1,8 +1,8 @@
 """Checkpoints of the authors' code: the real ones where they are at hand, and miniatures in their formats."""
 
 import json
-import shutil
 import re
+import shutil
 import tarfile
 
 import plain

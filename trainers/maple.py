@@ -27,11 +27,10 @@ class CoupledPrompts(Method):
         self.coupling_weight = nn.Parameter(torch.stack([layer.weight for layer in layers]))
         self.coupling_bias = nn.Parameter(torch.stack([layer.bias for layer in layers]))
 
-    def encode(self, pixels: Tensor) -> Tensor:
+    def visual_prompts(self) -> Tensor:
         """Only the class soft tokens are projected, never the attributes'."""
         context = self.prompt.context_by_block()
-        prompts = torch.baddbmm(self.coupling_bias[..., None], self.coupling_weight, context.mT).mT
-        return self.clip.vit(pixels, prompts)
+        return torch.baddbmm(self.coupling_bias[..., None], self.coupling_weight, context.mT).mT
 
     @classmethod
     def from_release(cls, release: Release) -> dict[str, Tensor]:

@@ -1,12 +1,12 @@
-"""PromptSRC (Khattak et al., 2023): deep prompts in both towers, regularised by CLIP itself and averaged over epochs."""
+"""PromptSRC (Khattak et al., 2023): deep prompts in both towers, regularised by CLIP and averaged over epochs."""
 
 from functools import cached_property
 
 import torch
-from open_clip import OPENAI_IMAGENET_TEMPLATES
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from atprompt.clip import library
 from atprompt.config.tree import AUTO
 from atprompt.engine.feed import Loaded, frozen
 from atprompt.engine.method import Batch, Method, classification, unit
@@ -16,7 +16,7 @@ from atprompt.images.views import Views
 from atprompt.prompts.layout import CONTEXT
 from atprompt.prompts.prompt import template_features
 
-TEMPLATES = [template("{}") for template in OPENAI_IMAGENET_TEMPLATES[:60]]
+TEMPLATES = [template("{}") for template in library.module("zero_shot_metadata").OPENAI_IMAGENET_TEMPLATES[:60]]
 PROMPT_KEYS = {
     "N_CTX_TEXT": -1,
     "N_CTX_VISION": 4,
@@ -44,8 +44,8 @@ class VisualPrompts(Method):
         shape = (self.options.PROMPT_DEPTH_VISION, self.options.N_CTX_VISION, self.clip.vit.width)
         self.visual = nn.Parameter(0.02 * torch.randn(shape))
 
-    def encode(self, pixels: Tensor) -> Tensor:
-        return self.clip.vit(pixels, self.visual)
+    def visual_prompts(self) -> Tensor:
+        return self.visual
 
     @classmethod
     def from_release(cls, release: Release) -> dict[str, Tensor]:
@@ -79,7 +79,7 @@ class SelfRegulatedPrompts(VisualPrompts):
 
     def losses(self, batch: Batch) -> dict[str, Tensor]:
         """CE + 25·mean|t − t̄| + 10·mean|u − ū| + KL from the frozen logits."""
-        images, text = self.encode(batch["images"]), self.text(self.classes)
+        images, text = self.both_towers(batch["images"])
         logits = self.logits(images, text)
         agreement = (
             self.options.TEXT_LOSS_WEIGHT * F.l1_loss(text, self.frozen_text)

@@ -16,9 +16,9 @@ from atprompt.clip.backbone import tokenize
 from atprompt.config.tree import AUTO, is_auto
 from atprompt.console import say
 from atprompt.data.items import by_label
-from atprompt.engine import optim
 from atprompt.engine.feed import Feed, frozen
 from atprompt.engine.method import Batch, Method, unit
+from atprompt.engine.optim import Optimizer
 from atprompt.engine.trainer import Trainer
 from atprompt.errors import require
 from atprompt.images.crops import mix
@@ -128,10 +128,16 @@ class AttributeSearch(Trainer):
                 for name, items in halves.items()
             }
 
-    def build_optimizers(self) -> list[torch.optim.Optimizer]:
-        prompts = optim.build_optimizer(((p, 1.0) for p in self.model.prompt.parameters()), self.cfg.OPTIM)
-        rate, on_gpu = self.model.options.WEIGHT_LR, self.device.type == "cuda"
-        return [prompts, torch.optim.Adam([self.model.weights], rate, (0.5, 0.999), fused=True, capturable=on_gpu)]
+    def build_optimizers(self) -> list[Optimizer]:
+        adam = {
+            "NAME": "adam",
+            "LR": self.model.options.WEIGHT_LR,
+            "ADAM_BETA1": 0.5,
+            "ADAM_BETA2": 0.999,
+            "WEIGHT_DECAY": 0,
+        }
+        prompts = Optimizer(((parameter, 1.0) for parameter in self.model.prompt.parameters()), self.cfg.OPTIM)
+        return [prompts, Optimizer([(self.model.weights, 1.0)], CfgNode(adam))]
 
     def prepare(self) -> None:
         val = self.feeds["val"]
@@ -153,7 +159,7 @@ class AttributeSearch(Trainer):
         with torch.no_grad():
             features = model.features_by_candidate(model.classes)
         logits = model.logits(self.val_features[batch["val"]], model.mixed(features))
-        optim.descend(self.optimizers[1], val_loss := F.cross_entropy(logits, self.val_labels[batch["val"]]))
+        self.optimizers[1].descend(val_loss := F.cross_entropy(logits, self.val_labels[batch["val"]]))
         return losses | {"val_loss": val_loss}
 
     def after_epoch(self) -> None:

@@ -56,7 +56,7 @@ def export_weights(classifier: Classifier, path: Path, classes: Sequence[str] | 
         f"{classifier.checkpoint.trainer} prompts the image tower, which plain open_clip does not. Export ONNX.",
     )
     weight, bias = model.class_weights(names)
-    (images, pixels), plain = _probes(classifier), weights.build(model.clip.name)[0].float()
+    (images, pixels), plain = _probes(classifier), weights.plain_model(model.clip.name, weights.read(model.clip.name))
     gap = _checked(classifier, images, names, unit(plain.encode_image(pixels)) @ weight.T + bias)
     write(
         path,

@@ -3,13 +3,12 @@
 from functools import cache, lru_cache
 from typing import Any
 
-import open_clip
 import torch
 
-from atprompt.clip import weights
-from atprompt.clip.transformer import Transformer
+from atprompt.clip import library, weights
+from atprompt.clip.transformer import Transformer, affine
 from atprompt.clip.vision import ResNet, VisionTransformer
-from atprompt.errors import UserError, one_of
+from atprompt.errors import UserError, one_of, require
 
 GIB = 2**30
 
@@ -21,26 +20,33 @@ class Backbone:
     """
 
     def __init__(self, name: str, device: torch.device, reduced: bool) -> None:
-        model, self.fingerprint = weights.build(name)
-        model.to(device).float()
+        stored, config = weights.read(name), weights.locate(name).config
+        self.fingerprint = weights.fingerprint(name, stored)
         self.name, self.device, self.reduced = name, device, reduced
         text_dtype = image_dtype = torch.float32
         if reduced and device.type == "cuda":
             text_dtype = image_dtype = torch.float16
         elif reduced and _native_bf16():
             image_dtype = torch.bfloat16
-        quick_gelu = bool(weights.locate(name).config.get("quick_gelu"))
-
-        self.text = Transformer(model.transformer.resblocks, quick_gelu, text_dtype)
-        self.embeddings, self.positions = model.token_embedding.weight, model.positional_embedding
-        self.ln_final, self.projection = model.ln_final, model.text_projection
+        quick_gelu, text, vision = bool(config.get("quick_gelu")), config["text_cfg"], config["vision_cfg"]
+        state = {key: tensor.to(device).float() for key, tensor in stored.items()}
+        unfit = f"The weights of {name} do not fit its architecture. Name the architecture that they were trained as."
+        try:
+            self.text = Transformer(state, "transformer.", text["layers"], text["heads"], quick_gelu, text_dtype)
+            self.embeddings, self.positions = state["token_embedding.weight"], state["positional_embedding"]
+            self.ln_final, self.projection = affine(state, "ln_final."), state["text_projection"]
+            self.image: VisionTransformer | ResNet = (
+                VisionTransformer(state, vision, quick_gelu, image_dtype)
+                if isinstance(vision["layers"], int)
+                else ResNet(weights.plain_model(name, stored).visual.to(device), image_dtype)
+            )
+            self.scale = float(state["logit_scale"].exp())
+        except KeyError as error:
+            raise UserError(unfit) from error
         self.width, self.features = self.projection.shape
-        self.scale = float(model.logit_scale.exp())
-        self.image: VisionTransformer | ResNet = (
-            VisionTransformer(model.visual, quick_gelu, image_dtype)
-            if hasattr(model.visual, "transformer")
-            else ResNet(model.visual, image_dtype)
-        )
+        blocks = len(self.text) + (len(self.image.transformer) if isinstance(self.image, VisionTransformer) else 0)
+        per_block = sum(".resblocks." in key for key in state) / blocks
+        require((self.width, self.features, per_block) == (text["width"], config["embed_dim"], 12), unfit)
         # Images per call. It is fixed, because the last bits of a feature depend on its batch.
         self.batch = 256 if device.type == "cuda" else 8
 
@@ -86,7 +92,7 @@ def _native_bf16() -> bool:
 
 @cache
 def tokenizer() -> Any:
-    return open_clip.SimpleTokenizer()
+    return library.module("tokenizer").SimpleTokenizer()
 
 
 def tokenize(text: str) -> tuple[int, ...]:

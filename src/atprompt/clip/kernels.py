@@ -138,7 +138,9 @@ def _linear_silu(
     for start in range(0, K, 64):
         total = tl.dot(tl.load(x + start), tl.load(weight + start), total)
     total += tl.load(Bias + column)[None, :]
-    tl.store(Out + row.to(tl.int64)[:, None] * N + column[None, :], total * tl.sigmoid(total), (row < rows)[:, None])
+    half = 0.5 * total  # SiLU(x) = x/2·(1 + tanh(x/2)), and the hardware's tanh is as exact as fp16
+    tanh = tl.inline_asm_elementwise("tanh.approx.f32 $0, $1;", "=r,r", [half], tl.float32, True, 1)
+    tl.store(Out + row.to(tl.int64)[:, None] * N + column[None, :], half * tanh + half, (row < rows)[:, None])
 
 
 TILES = (128, 128, 8, 3)

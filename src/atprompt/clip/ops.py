@@ -5,13 +5,23 @@ import shutil
 from functools import cache
 from importlib import import_module
 from importlib.util import find_spec
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.nn import functional as F
 
 from atprompt.clip.packing import ROW
+
+EPSILON = 1e-5  # of every LayerNorm in CLIP
+
+
+class Affine(NamedTuple):
+    weight: Tensor
+    bias: Tensor
+
+    def to(self, dtype: torch.dtype) -> "Affine":
+        return Affine(self.weight.to(dtype), self.bias.to(dtype))
 
 
 @cache
@@ -29,18 +39,23 @@ def _kernels(x: Tensor) -> Any:
     return import_module("atprompt.clip.kernels") if x.dtype == torch.float16 and has_triton(x.device) else None
 
 
-def add_norm(x: Tensor, delta: Tensor | None, norm: nn.LayerNorm) -> tuple[Tensor, Tensor]:
-    """Add `delta` to the residual stream `x`. Return the sum and its LayerNorm, which is computed in fp32."""
+def norm(x: Tensor, ln: Affine) -> Tensor:
+    """LayerNorm, computed in fp32."""
+    return F.layer_norm(x.float(), ln.weight.shape, *ln, EPSILON).to(x.dtype)
+
+
+def add_norm(x: Tensor, delta: Tensor | None, ln: Affine) -> tuple[Tensor, Tensor]:
+    """Add `delta` to the residual stream `x`. Return the sum and its LayerNorm."""
     if kernels := _kernels(x):
-        return kernels.AddNorm.apply(x, delta, norm.weight, norm.bias, norm.eps)
+        return kernels.AddNorm.apply(x, delta, *ln, EPSILON)
     x = x if delta is None else x + delta
-    return x, F.layer_norm(x.float(), norm.normalized_shape, norm.weight, norm.bias, norm.eps).to(x.dtype)
+    return x, norm(x, ln)
 
 
-def linear_silu(x: Tensor, linear: nn.Linear) -> Tensor:
+def linear_silu(x: Tensor, linear: Affine) -> Tensor:
     if not x.requires_grad and not any(size % 128 for size in linear.weight.shape) and (kernels := _kernels(x)):
-        return kernels.linear_silu(x, linear.weight, linear.bias)
-    return F.silu(linear(x), inplace=not x.requires_grad)
+        return kernels.linear_silu(x, *linear)
+    return F.silu(F.linear(x, *linear), inplace=not x.requires_grad)
 
 
 def attention(qkv: Tensor, heads: int, reach: Tensor | None = None) -> Tensor:

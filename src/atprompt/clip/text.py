@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
+from atprompt.clip import ops
 from atprompt.clip.backbone import GIB, Backbone, memory
 from atprompt.clip.packing import Packing, pack
 
@@ -83,4 +84,4 @@ class _Sheet:
 
         layers = () if deep is None else deep.index_select(1, self.deep_rows).to(x.dtype).unbind()
         x = clip.text(x, ends, [partial(overwrite, tokens) for tokens in layers], self.reach)
-        return clip.ln_final(x) @ clip.projection
+        return ops.norm(x, clip.ln_final) @ clip.projection

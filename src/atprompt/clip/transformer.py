@@ -1,51 +1,67 @@
 """CLIP's stack of residual blocks, written once for both towers."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn import functional as F
 
 from atprompt.clip import ops
+from atprompt.clip.ops import Affine
 
 QUICK = 1.702  # QuickGELU(x) = x·sigmoid(1.702x) = SiLU(1.702x) / 1.702
 
 Edit = Callable[[Tensor], Tensor]
+State = dict[str, Tensor]
+
+
+def affine(state: State, name: str) -> Affine:
+    return Affine(state[f"{name}weight"], state[f"{name}bias"])
+
+
+class Block(NamedTuple):
+    ln_1: Affine
+    qkv: Affine
+    out: Affine
+    ln_2: Affine
+    expand: Affine
+    contract: Affine
 
 
 class Transformer:
-    """Takes over open_clip's blocks: matrices move to `dtype`, and QuickGELU's constants move into them."""
+    """From fp32 weights under open_clip's names. Matrices move to `dtype`, and QuickGELU's constants into them."""
 
-    def __init__(self, blocks: Any, quick_gelu: bool, dtype: torch.dtype) -> None:
-        self.blocks, self.quick_gelu, self.dtype = list(blocks), quick_gelu, dtype
-        for block in self.blocks:
+    def __init__(self, state: State, prefix: str, depth: int, heads: int, quick_gelu: bool, dtype: torch.dtype) -> None:
+        self.heads, self.quick_gelu, self.dtype = heads, quick_gelu, dtype
+        self.stream = torch.float16 if dtype == torch.float16 else torch.float32  # bf16 is too coarse for residuals
+        self.blocks: list[Block] = []
+        names = ["ln_1.", "attn.in_proj_", "attn.out_proj.", "ln_2.", "mlp.c_fc.", "mlp.c_proj."]
+        for j in range(depth):
+            ln_1, qkv, out, ln_2, expand, contract = (affine(state, f"{prefix}resblocks.{j}.{name}") for name in names)
             if quick_gelu:
-                for parameter in block.mlp.c_fc.parameters():
-                    parameter.data = parameter * QUICK
-                block.mlp.c_proj.weight.data = block.mlp.c_proj.weight / QUICK
-            block.attn.to(dtype)
-            block.mlp.to(dtype)
+                expand = Affine(expand.weight * QUICK, expand.bias * QUICK)
+                contract = Affine(contract.weight / QUICK, contract.bias)
+            self.blocks.append(Block(ln_1, qkv.to(dtype), out.to(dtype), ln_2, expand.to(dtype), contract.to(dtype)))
 
     def __len__(self) -> int:
         return len(self.blocks)
 
     def __call__(self, x: Tensor, keep: Edit, overwrite: Sequence[Edit] = (), reach: Tensor | None = None) -> Tensor:
-        """Run `x` (rows, slots, width) through the blocks and return the slots that `keep` picks.
+        """Run `x` (rows, slots, width) through the blocks and return the slots that `keep` picks, in fp32.
 
         `overwrite[j]` edits the states before block j + 1. The last block finishes only the kept slots.
         """
-        x = x.to(torch.float16 if self.dtype == torch.float16 else torch.float32)  # bf16 is too coarse for the stream
-        delta = None
+        x, delta = x.to(self.stream), None
         for depth, block in enumerate(self.blocks):
             if delta is not None and depth <= len(overwrite):
                 x, delta = overwrite[depth - 1](x + delta), None
-            attn, mlp = block.attn, block.mlp
             x, h = ops.add_norm(x, delta, block.ln_1)
-            qkv = torch.nn.functional.linear(h.to(self.dtype), attn.in_proj_weight, attn.in_proj_bias)
-            h = ops.attention(qkv, attn.num_heads, reach)
-            if block is self.blocks[-1]:
+            h = ops.attention(F.linear(h.to(self.dtype), *block.qkv), self.heads, reach)
+            if depth + 1 == len(self):
                 x, h = keep(x), keep(h)
-            x, h = ops.add_norm(x, attn.out_proj(h), block.ln_2)
+            x, h = ops.add_norm(x, F.linear(h, *block.out), block.ln_2)
             h = h.to(self.dtype)
-            delta = mlp.c_proj(ops.linear_silu(h, mlp.c_fc) if self.quick_gelu else mlp.gelu(mlp.c_fc(h)))
+            h = ops.linear_silu(h, block.expand) if self.quick_gelu else F.gelu(F.linear(h, *block.expand))
+            delta = F.linear(h, *block.contract)
         return x.float() + delta

@@ -7,12 +7,12 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-import open_clip
+import safetensors.torch
 import torch
 import xxhash
-from open_clip.factory import load_state_dict
 from torch import Tensor
 
+from atprompt.clip import library
 from atprompt.errors import UserError, one_of, require, unknown
 from atprompt.files import read_json
 
@@ -42,11 +42,11 @@ class Source:
 
     @property
     def mean(self) -> list[float]:
-        return list(self.published.get("mean", open_clip.OPENAI_DATASET_MEAN))
+        return list(self.published.get("mean", library.module("constants").OPENAI_DATASET_MEAN))
 
     @property
     def std(self) -> list[float]:
-        return list(self.published.get("std", open_clip.OPENAI_DATASET_STD))
+        return list(self.published.get("std", library.module("constants").OPENAI_DATASET_STD))
 
 
 def absolute(name: str) -> str:
@@ -73,14 +73,14 @@ def locate(name: str) -> Source:
 
 def _locate(name: str) -> Source:
     if name in OPENAI:
-        published = open_clip.get_pretrained_cfg(OPENAI[name], "openai")
+        published = library.module("pretrained").get_pretrained_cfg(OPENAI[name], "openai")
         file = Path.home() / ".cache/clip" / f"{name.replace('/', '-').replace('@', '-')}.pt"
-        return Source(open_clip.get_model_config(OPENAI[name]), file if file.is_file() else None, published)
+        return Source(library.model_config(OPENAI[name]), file if file.is_file() else None, published)
     path = Path(name)
     if path.is_file() and _is_torchscript(path):
         shapes = _shapes(_read(path))
         for architecture in OPENAI.values():
-            if _shapes(_skeleton(config := open_clip.get_model_config(architecture)).state_dict()) == shapes:
+            if _shapes(_skeleton(config := library.model_config(architecture)).state_dict()) == shapes:
                 return Source(config, path)
     if path.exists():
         described = (path if path.is_dir() else path.parent) / "open_clip_config.json"
@@ -95,34 +95,44 @@ def _locate(name: str) -> Source:
     architecture, _, weights = name.partition(":")
     if not weights:
         raise unknown("backbone (or missing file)", name, [*OPENAI, "ARCHITECTURE:TAG", "ARCHITECTURE:FILE"])
-    config = open_clip.get_model_config(one_of("open_clip architecture", architecture, open_clip.list_models()))
+    config = library.model_config(one_of("open_clip architecture", architecture, library.architectures()))
     if Path(weights).is_file():
         return Source(config, Path(weights))
+    published_models = library.module("pretrained")
     tag = one_of(
-        f"weights file or tag of {architecture}", weights, open_clip.list_pretrained_tags_by_model(architecture)
+        f"weights file or tag of {architecture}", weights, published_models.list_pretrained_tags_by_model(architecture)
     )
-    published = open_clip.get_pretrained_cfg(architecture, tag)
+    published = published_models.get_pretrained_cfg(architecture, tag)
     return Source({**config, "quick_gelu": published.get("quick_gelu", False)}, None, published)
 
 
-def build(name: str) -> tuple[Any, str]:
-    """The open_clip model with its weights as stored, and their fingerprint. No random model is made on the way."""
+def read(name: str) -> dict[str, Tensor]:
+    """The weights as stored, downloaded first if need be."""
     source = locate(name)
     try:
-        state = _read(source.file or Path(open_clip.download_pretrained(source.published)))
+        return _read(source.file or Path(library.module("pretrained").download_pretrained(source.published)))
     except Exception as error:  # each weights format and download client has errors of its own
         raise UserError(f"Cannot get the weights of {name}: {error}. Give a local copy with --backbone.") from error
-    model = _skeleton(source.config)
+
+
+def fingerprint(name: str, state: dict[str, Tensor]) -> str:
+    digest = xxhash.xxh3_64(b"quickgelu" if locate(name).config.get("quick_gelu") else b"gelu")
+    for key in sorted(_shapes(state)):
+        digest.update(state[key].half().contiguous().numpy().data)  # OpenAI's fp16 and fp32 copies agree
+    return digest.hexdigest()
+
+
+def plain_model(name: str, state: dict[str, Tensor]) -> Any:
+    """open_clip's own modules around `state`, for images alone. No random model is made on the way."""
+    model = _skeleton(locate(name).config)
     require(_shapes(state) == _shapes(model.state_dict()), f"The weights of {name} do not fit its architecture.")
     model.load_state_dict(state, assign=True)
-    model.attn_mask = None  # a buffer that no file holds; packed text brings its own mask
-    fingerprint = xxhash.xxh3_64(b"quickgelu" if source.config.get("quick_gelu") else b"gelu")
-    for key in sorted(_shapes(state)):
-        fingerprint.update(state[key].half().contiguous().numpy().data)  # OpenAI's fp16 and fp32 copies agree
-    return model.eval().requires_grad_(False), fingerprint.hexdigest()
+    return model.float().eval().requires_grad_(False)
 
 
 def _skeleton(config: dict[str, Any]) -> Any:
+    import open_clip
+
     with torch.device("meta"):
         return open_clip.CLIP(**config)
 
@@ -139,7 +149,11 @@ def _is_torchscript(path: Path) -> bool:
 
 
 def _read(path: Path) -> dict[str, Tensor]:
+    if path.suffix == ".safetensors":
+        return safetensors.torch.load_file(path)
     if not _is_torchscript(path):
+        from open_clip.factory import load_state_dict
+
         return load_state_dict(str(path))
     with warnings.catch_warnings(action="ignore"):  # TorchScript is deprecated, but it is what OpenAI published
         state = torch.jit.load(path, map_location="cpu").state_dict()

@@ -7,9 +7,8 @@ from pathlib import Path
 from typing import ClassVar
 
 import xxhash
-from open_clip import IMAGENET_CLASSNAMES
-from timm.data import ImageNetInfo
 
+from atprompt.clip import library
 from atprompt.data.dataset import Dataset
 from atprompt.data.download import Part
 from atprompt.data.items import Item, Splits, visible
@@ -17,11 +16,14 @@ from atprompt.errors import require
 from atprompt.files import cache_folder, read_text, write
 
 NAMES = "classnames.txt"
+CLIP_NAMES = list(library.module("zero_shot_metadata").IMAGENET_CLASSNAMES)
 
 
 def published_names() -> dict[str, str]:
     """WordNet ids from timm, with the names of CLIP's prompt-engineering notebook from open_clip."""
-    return dict(zip(ImageNetInfo("imagenet-1k").label_names(), IMAGENET_CLASSNAMES, strict=True))
+    from timm.data import ImageNetInfo
+
+    return dict(zip(ImageNetInfo("imagenet-1k").label_names(), CLIP_NAMES, strict=True))
 
 
 def read_names(home: Path) -> dict[str, str]:
@@ -68,7 +70,7 @@ class WordNetDataset(Dataset):
 
     @classmethod
     def doubts(cls, home: Path) -> dict[str, str]:
-        return {} if read_names(home) == published_names() else {"names": f"{NAMES} is not the published list"}
+        return {} if list(read_names(home).values()) == CLIP_NAMES else {"names": f"{NAMES} is not the published list"}
 
     @classmethod
     def items(cls, home: Path, folder: Path, files: dict[str, list[str]]) -> list[Item]:

@@ -11,6 +11,7 @@ from yacs.config import CfgNode
 
 from atprompt.clip.backbone import Backbone, tokenize
 from atprompt.config.tree import AUTO
+from atprompt.engine.step import Batch, side_by_side
 from atprompt.errors import UserError, require
 from atprompt.images.views import Preprocess, Views
 from atprompt.prompts.layout import Layout, Soft, attribute_layout, context_layout
@@ -19,7 +20,6 @@ from atprompt.prompts.prompt import Prompt
 if TYPE_CHECKING:
     from atprompt.engine.releases import Release
 
-Batch = dict[str, Tensor]
 Scorer = Callable[[Tensor], Tensor]
 
 CONTEXT_KEYS = {"N_CTX": -1, "CTX_INIT": AUTO, "CLASS_TOKEN_POSITION": "end", "PREC": "fp16"}
@@ -101,9 +101,18 @@ class Method(nn.Module):
         """The multiple of the learning rate at which a parameter trains."""
         return 1.0
 
+    def visual_prompts(self) -> Tensor:
+        """For a method that `prompts_images`: the soft tokens (depth, M, width) of the image tower's blocks."""
+        raise NotImplementedError
+
     def encode(self, pixels: Tensor) -> Tensor:
         """Un-normalised image features."""
-        return self.clip.image(pixels)
+        return self.clip.vit(pixels, self.visual_prompts()) if self.prompts_images else self.clip.image(pixels)
+
+    def both_towers(self, pixels: Tensor) -> tuple[Tensor, Tensor]:
+        """Prompted image features and the trained classes' features. On a GPU, neither fills it, so they overlap."""
+        prompts = self.visual_prompts().clone()  # parameters are read on the main stream only
+        return side_by_side(lambda: self.clip.vit(pixels, prompts), lambda: self.text(self.classes), self.clip.device)
 
     @torch.no_grad()
     def encode_views(self, views: Views) -> Tensor:
@@ -119,8 +128,9 @@ class Method(nn.Module):
 
     def losses(self, batch: Batch) -> dict[str, Tensor]:
         """Named scalars, of which "loss" is minimised. It is replayed as a CUDA graph, so it must not read values."""
-        images = self.encode(batch["images"]) if self.prompts_images else batch["images"]
-        return classification(self.logits(images, self.text(self.classes)), batch["labels"])
+        images = batch["images"]
+        images, text = self.both_towers(images) if self.prompts_images else (images, self.text(self.classes))
+        return classification(self.logits(images, text), batch["labels"])
 
     def scorer(self, classes: Sequence[str]) -> Scorer:
         """A function from image features to logits, with all that the images do not affect computed once."""

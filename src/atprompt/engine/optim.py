@@ -2,10 +2,14 @@
 
 import math
 from collections.abc import Iterable
+from dataclasses import dataclass
+from itertools import islice, product
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
+from torch.optim.adam import adam
+from torch.optim.sgd import sgd
 from yacs.config import CfgNode
 
 
@@ -27,51 +31,60 @@ def learning_rate(optim: CfgNode, base: float, epoch: int, epochs: int) -> float
     return base * (decay(epoch - warmup) if optim.WARMUP_RECOUNT else decay(epoch) / decay(warmup))
 
 
-def build_optimizer(parameters: Iterable[tuple[nn.Parameter, float]], optim: CfgNode) -> torch.optim.Optimizer:
-    """From parameters and the multiple of the rate for each. Rates are tensors, so they change under a graph."""
-    by_factor: dict[float, list[nn.Parameter]] = {}
-    for parameter, factor in parameters:
-        by_factor.setdefault(factor, []).append(parameter)
-    groups: list[dict[str, Any]] = [
-        {"params": group, "base_lr": optim.LR * factor, "lr": torch.tensor(optim.LR * factor, device=group[0].device)}
-        for factor, group in by_factor.items()
-    ]
-    shared: dict[str, Any] = {"weight_decay": optim.WEIGHT_DECAY, "fused": True}
-    if optim.NAME == "sgd":
-        shared |= {"momentum": optim.MOMENTUM, "dampening": optim.SGD_DAMPNING, "nesterov": optim.SGD_NESTEROV}
-        return torch.optim.SGD(groups, **shared)
-    shared |= {"betas": (optim.ADAM_BETA1, optim.ADAM_BETA2), "capturable": groups[0]["lr"].is_cuda}
-    adam = torch.optim.AdamW if optim.NAME == "adamw" else torch.optim.Adam
-    return adam(groups, amsgrad=optim.NAME == "amsgrad", **shared)
+@dataclass
+class Group:
+    """Parameters that share a rate. It is a tensor, so that it can change under a captured graph."""
+
+    parameters: list[Tensor]
+    base_rate: float
+    rate: Tensor
 
 
-def parameters_of(optimizer: torch.optim.Optimizer) -> list[Tensor]:
-    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
+class Optimizer:
+    """SGD or Adam, by PyTorch's fused functions. Its optimiser classes would import its compiler, which takes seconds."""
 
+    def __init__(self, rated: Iterable[tuple[Tensor, float]], optim: CfgNode) -> None:
+        """`rated` has each parameter with its multiple of OPTIM.LR."""
+        self.optim = optim
+        self.groups: list[Group] = []
+        by_rate: dict[float, list[Tensor]] = {}
+        for parameter, factor in rated:
+            by_rate.setdefault(optim.LR * factor, []).append(parameter)
+        for rate, parameters in by_rate.items():
+            self.groups.append(Group(parameters, rate, torch.tensor(rate, device=parameters[0].device)))
+        self.state: dict[str, Tensor] = {}  # by group, kind and parameter
 
-def descend(optimizer: torch.optim.Optimizer, loss: Tensor, scale: float = 1.0) -> None:
-    """One update of the optimiser's own parameters."""
-    parameters = parameters_of(optimizer)
-    gradients = torch.autograd.grad(loss if scale == 1 else loss * scale, parameters)
-    gradients = tuple(gradient.contiguous() for gradient in gradients)
-    if scale != 1:
-        gradients = torch._foreach_div(gradients, scale)
-    for parameter, gradient in zip(parameters, gradients):
-        parameter.grad = gradient
-    optimizer.step()
+    def set_epoch(self, epoch: int, epochs: int) -> None:
+        for group in self.groups:
+            group.rate.fill_(learning_rate(self.optim, group.base_rate, epoch, epochs))
 
+    def descend(self, loss: Tensor, scale: float = 1.0) -> None:
+        """One update of this optimiser's own parameters."""
+        parameters = [parameter for group in self.groups for parameter in group.parameters]
+        gradients = [g.contiguous() for g in torch.autograd.grad(loss if scale == 1 else loss * scale, parameters)]
+        remaining = iter(gradients if scale == 1 else torch._foreach_div(gradients, scale))
+        with torch.no_grad():
+            for index, group in enumerate(self.groups):
+                update = self._sgd if self.optim.NAME == "sgd" else self._adam
+                update(index, group, list(islice(remaining, len(group.parameters))))
 
-def optimizer_state(optimizer: torch.optim.Optimizer) -> dict[str, Tensor]:
-    return {
-        f"{index}/{name}": value
-        for index, parameter in enumerate(parameters_of(optimizer))
-        for name, value in optimizer.state.get(parameter, {}).items()
-        if value is not None
-    }
+    def _sgd(self, index: int, group: Group, gradients: list[Tensor]) -> None:
+        optim, keys = self.optim, [f"{index}/momentum/{i}" for i in range(len(gradients))]
+        momenta = [self.state.get(key) for key in keys]  # the first step fills them in
+        settings = {"momentum": optim.MOMENTUM, "dampening": optim.SGD_DAMPNING, "nesterov": optim.SGD_NESTEROV}
+        sgd(group.parameters, gradients, momenta, **settings, **self._shared(group))
+        self.state |= {key: momentum for key, momentum in zip(keys, momenta) if momentum is not None}
 
+    def _adam(self, index: int, group: Group, gradients: list[Tensor]) -> None:
+        optim, kinds = self.optim, ["mean", "square", "largest", "steps"]
+        if f"{index}/steps/0" not in self.state:
+            for kind, (i, p) in product(kinds, enumerate(group.parameters)):
+                self.state[f"{index}/{kind}/{i}"] = p.new_zeros(() if kind == "steps" else p.shape)
+        mean, square, largest, steps = ([self.state[f"{index}/{k}/{i}"] for i in range(len(gradients))] for k in kinds)
+        amsgrad = optim.NAME == "amsgrad"
+        settings = {"beta1": optim.ADAM_BETA1, "beta2": optim.ADAM_BETA2, "eps": 1e-8, "amsgrad": amsgrad}
+        settings |= {"decoupled_weight_decay": optim.NAME == "adamw", **self._shared(group)}
+        adam(group.parameters, gradients, mean, square, largest if amsgrad else [], steps, **settings)
 
-def load_optimizer_state(optimizer: torch.optim.Optimizer, state: dict[str, Tensor]) -> None:
-    parameters = parameters_of(optimizer)
-    for key, value in state.items():
-        index, name = key.split("/")
-        optimizer.state[parameters[int(index)]][name] = value.to(parameters[int(index)].device)
+    def _shared(self, group: Group) -> dict[str, Any]:
+        return {"lr": group.rate, "weight_decay": self.optim.WEIGHT_DECAY, "maximize": False, "fused": True}

@@ -1,11 +1,12 @@
 """Run a training step: directly on a CPU, and as a replayed CUDA graph on a GPU."""
 
 from collections.abc import Callable
+from functools import cache
 
 import torch
 from torch import Tensor
 
-from atprompt.engine.method import Batch
+Batch = dict[str, Tensor]
 
 EAGER_STEPS = 2  # real steps that also create the optimiser's state and load the kernels
 
@@ -38,3 +39,22 @@ class Step:
         scalars = self.update(batch)
         self.names = list(scalars)
         return torch.stack([value.detach() for value in scalars.values()])
+
+
+_side_stream = cache(torch.cuda.Stream)
+
+
+def side_by_side(
+    first: Callable[[], Tensor], second: Callable[[], Tensor], device: torch.device
+) -> tuple[Tensor, Tensor]:
+    """Both results. On a GPU the first is computed on a second stream, and so is its backward pass."""
+    if device.type != "cuda":
+        return first(), second()
+    main, side = torch.cuda.current_stream(device), _side_stream(device, priority=-1)
+    side.wait_stream(main)
+    with torch.cuda.stream(side):
+        one = first()
+    two = second()
+    main.wait_stream(side)
+    one.record_stream(main)
+    return one, two

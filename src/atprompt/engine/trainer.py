@@ -18,12 +18,13 @@ from atprompt.clip.backbone import pick_device
 from atprompt.config.keys import relevant
 from atprompt.config.resolve import resolve
 from atprompt.console import progress, say, silenced
-from atprompt.engine import models, optim
+from atprompt.engine import models
 from atprompt.engine.checkpoint import Checkpoint, under
 from atprompt.engine.feed import Feed, Loaded, features, frozen, needs_loaders, rebatch
 from atprompt.engine.folder import RunFolder
 from atprompt.engine.method import Batch, Method
 from atprompt.engine.monitor import Monitor
+from atprompt.engine.optim import Optimizer, learning_rate
 from atprompt.engine.step import Step
 from atprompt.errors import require
 from atprompt.files import write_json
@@ -58,7 +59,7 @@ class Trainer(host.TrainerX):
         self.loaded: Checkpoint | None = None
         self.monitor: Monitor | None = None
         self.carried: dict[str, Tensor] = {}  # a trainer's own state, which resuming restores
-        self.optimizers: list[torch.optim.Optimizer] = []
+        self.optimizers: list[Optimizer] = []
         self.results: dict[str, Any] = {}
         say(f"Host: {host.DESCRIPTION}")
         super().__init__(resolve(cfg))
@@ -106,13 +107,13 @@ class Trainer(host.TrainerX):
         self.clip = models.backbone_of(self.cfg, self.device)
         self.model = models.new_model(self.cfg, self.clip, self.dataset.classnames)
         self.optimizers = self.build_optimizers() if self.learns else []
-        self.register_model("prompt_learner", self.model, *self.optimizers[:1])
+        self.register_model("prompt_learner", self.model)
         say(f"Backbone: {self.clip.name} on {self.device}, text {self.clip.text.dtype}, images {self.clip.image.dtype}")
 
-    def build_optimizers(self) -> list[torch.optim.Optimizer]:
+    def build_optimizers(self) -> list[Optimizer]:
         """The first follows the learning-rate schedule."""
         rated = ((parameter, self.model.rate_factor(name)) for name, parameter in self.model.named_parameters())
-        return [optim.build_optimizer(rated, self.cfg.OPTIM)]
+        return [Optimizer(rated, self.cfg.OPTIM)]
 
     @property
     def test_split(self) -> str:
@@ -190,13 +191,12 @@ class Trainer(host.TrainerX):
         return size, self.feeds["train"].steps(size)
 
     def before_epoch(self) -> None:
-        for group in self.optimizers[0].param_groups:
-            group["lr"].fill_(optim.learning_rate(self.cfg.OPTIM, group["base_lr"], self.epoch, self.max_epoch))
+        self.optimizers[0].set_epoch(self.epoch, self.max_epoch)
 
     def run_epoch(self) -> None:
         assert self.monitor
         self.model.train()
-        rate = optim.learning_rate(self.cfg.OPTIM, self.cfg.OPTIM.LR, self.epoch, self.max_epoch)
+        rate = learning_rate(self.cfg.OPTIM, self.cfg.OPTIM.LR, self.epoch, self.max_epoch)
         for batch in islice(self.batches(), self.num_batches):
             values = self.step(batch)
             self.monitor.add(self.step.names, values, rate)
@@ -212,7 +212,7 @@ class Trainer(host.TrainerX):
 
     def update(self, batch: Batch) -> dict[str, Tensor]:
         losses = self.model.losses(batch)
-        optim.descend(self.optimizers[0], losses["loss"], self.model.loss_scale)
+        self.optimizers[0].descend(losses["loss"], self.model.loss_scale)
         return losses
 
     def after_epoch(self) -> None:
@@ -266,7 +266,7 @@ class Trainer(host.TrainerX):
         state.training = {f"carried/{name}": tensor for name, tensor in self.carried.items()}
         state.training["best"] = torch.tensor(self.best_result, dtype=torch.float64)
         for index, optimizer in enumerate(self.optimizers):
-            state.training |= {f"optimizer{index}/{k}": v for k, v in optim.optimizer_state(optimizer).items()}
+            state.training |= {f"optimizer{index}/{k}": v for k, v in optimizer.state.items()}
         state.save(RunFolder(Path(directory)).last)
         self.saved_at = time.monotonic()
 
@@ -276,9 +276,10 @@ class Trainer(host.TrainerX):
 
     def _resume(self, state: Checkpoint) -> None:
         self.model.load_tensors(state.tensors, state.source)
+        training = {name: tensor.to(self.device) for name, tensor in state.training.items()}
         for index, optimizer in enumerate(self.optimizers):
-            optim.load_optimizer_state(optimizer, under(state.training, f"optimizer{index}/"))
-        self.carried = {name: tensor.to(self.device) for name, tensor in under(state.training, "carried/").items()}
+            optimizer.state = under(training, f"optimizer{index}/")
+        self.carried = under(training, "carried/")
         self.best_result, self.start_epoch = state.training["best"].item(), state.epoch
         if (best := Path(state.source).with_name(self.folder.best.name)).is_file() and best != self.folder.best:
             Checkpoint.read(best).save(self.folder.best)
