@@ -46,7 +46,7 @@ def test_towers(wide, kernels, classes):
         text, images = prompt(names, 0.02 * shift), clip.vit(pixels, visual.requires_grad_())
         gradients = torch.autograd.grad(text.sin().sum() + images.sin().sum(), [visual, *prompt.parameters()])
         with torch.no_grad():
-            results.append([text, images, prompt(names), clip.image(pixels), *gradients])
+            results.append([text, images, prompt(names), clip.image(pixels), clip.vit(pixels, visual), *gradients])
     for exact, full, half in zip(*results):
         assert plain.gap(full, exact) < 1e-4
         assert plain.gap(half, exact) < 1e-2

@@ -1,5 +1,6 @@
 import errno
 import os
+import time
 
 import numpy as np
 import pytest
@@ -15,7 +16,8 @@ from atprompt.clip.backbone import load_backbone
 from atprompt.images import store
 from atprompt.images.crops import Crop, mix, render, windows
 from atprompt.images.features import frozen_features
-from atprompt.images.reading import UnreadableImage, read_photo
+from atprompt.images.reading import UnreadableImage, decode, read_photo, read_plain
+from atprompt.images.threads import spread
 from atprompt.images.views import ImageSet, Preprocess
 
 CPU, HOW = torch.device("cpu"), Preprocess(32, (0.5, 0.4, 0.3), (0.2, 0.3, 0.4))
@@ -33,7 +35,7 @@ def test_views_equal_torchvisions(width, height):
     (left, top), (w, h), _, _, (flip, _) = window.T
     assert 0 <= left <= left + w <= width and 0 <= top <= top + h <= height
     theirs = T.functional.resized_crop(image, top, left, h, w, [32, 32], BICUBIC)
-    assert np.array_equal(render(image, window, 32), T.functional.hflip(theirs) if flip else theirs)
+    assert np.array_equal(render(np.asarray(image), window, 32), T.functional.hflip(theirs) if flip else theirs)
 
 
 @pytest.mark.parametrize("size", [(500, 375), (64, 64), (300, 40)])
@@ -142,5 +144,20 @@ def test_too_many_pixels_are_refused_before_decoding(tmp_path, monkeypatch):
 def test_a_sliver_of_an_image_is_cropped_before_it_is_enlarged():
     image = picture(0, 0, (3000, 2))
     theirs = T.Compose([T.Resize(32, BICUBIC), T.CenterCrop(32)])(image)
-    ours = render(image, windows(np.array([image.size]), np.zeros(1, np.uint64), None, 32)[0], 32)
+    ours = render(np.asarray(image), windows(np.array([image.size]), np.zeros(1, np.uint64), None, 32)[0], 32)
     assert np.abs(ours.astype(int) - theirs).max() <= 2
+
+
+def test_jpegs_that_skip_pil_decode_to_the_same_bytes(tmp_path):
+    image, exif = picture(2, 0, (83, 61)), Image.Exif()
+    exif[0x0112] = 8
+    ways = [{"subsampling": kind} for kind in range(3)] + [{"progressive": True}, {"exif": exif}, {"format": "PNG"}]
+    for index, (mode, how) in enumerate([*(("RGB", how) for how in ways), ("L", {}), ("CMYK", {})]):
+        image.convert(mode).save(file := tmp_path / f"{index}.JPG", **how)
+        for read in (read_plain, read_photo):
+            assert np.array_equal(decode(file, read), read(file)), (mode, how)
+
+
+@pytest.mark.parametrize("delay", [0, 0.001])
+def test_spread_keeps_the_order(delay):
+    assert list(spread(lambda x: time.sleep(delay) or -x, range(50), 4)) == [-x for x in range(50)]

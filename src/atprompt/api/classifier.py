@@ -18,6 +18,7 @@ from atprompt.clip.backbone import pick_device
 from atprompt.data.user_files import check_names, expand, read_labelled
 from atprompt.engine import models
 from atprompt.engine.checkpoint import Checkpoint
+from atprompt.engine.feed import CHUNK
 from atprompt.engine.folder import RunFolder
 from atprompt.engine.method import Method, Scorer
 from atprompt.engine.releases import CLASSES
@@ -74,23 +75,13 @@ class Classifier:
     def _batches(
         self, images: Images, score: Scorer, skipped: list[UnreadableImage] | None = None
     ) -> Iterator[tuple[list[ImageLike], Tensor]]:
-        """Sources and their logits, a batch at a time. With `skipped`, unreadable images go there instead of raising."""
+        """Sources and their logits, a batch at a time. Given `skipped`, unreadable images go there."""
         sources = expand([images] if isinstance(images, str | os.PathLike | Image.Image) else images)
-        while batch := list(islice(sources, self.model.clip.batch)):
+        while batch := list(islice(sources, CHUNK * self.model.clip.batch)):
             failed: dict[int, UnreadableImage] = {}
-
-            def read(
-                index: Any, batch: list[ImageLike] = batch, failed: dict[int, UnreadableImage] = failed
-            ) -> Image.Image:
-                try:
-                    return read_photo(batch[index])
-                except UnreadableImage as error:
-                    if skipped is None:
-                        raise
-                    failed[index] = error
-                    return Image.new("RGB", (1, 1))
-
-            views = ImageSet(range(len(batch)), self.model.clip.device, read).centred()
+            views = ImageSet(
+                batch, self.model.clip.device, read_photo, failed=None if skipped is None else failed
+            ).centred()
             logits = score(self.model.encode_views(views)).cpu()
             good = [index for index in range(len(batch)) if index not in failed]
             if skipped is not None:
@@ -109,7 +100,7 @@ class Classifier:
         top_k: int = 5,
         skipped: list[UnreadableImage] | None = None,
     ) -> Iterator[Prediction]:
-        """Predictions one at a time, in bounded memory. Given `skipped`, unreadable images are added to it and passed over."""
+        """Predictions one at a time, in bounded memory. Given `skipped`, unreadable images go there."""
         require(top_k > 0, f"top-k must be above 0, not {top_k}.")
         names = self.names(classes)
         if classes is not None and names != self.classes:

@@ -25,7 +25,10 @@ from atprompt.engine.trainer import Trainer
 from atprompt.errors import require
 from atprompt.experiments.planning import applicable
 from atprompt.files import write_json
-from atprompt.images.reading import UnreadableImage
+from atprompt.formats import printable
+from atprompt.images.reading import UnreadableImage, read_photo
+from atprompt.images.threads import spread
+from atprompt.images.views import ImageSet
 from atprompt.prompts.prompt import template_features
 
 DEFAULT_TRAINER, SEARCH = "ATPBlend", "AttributeSearch"
@@ -133,12 +136,13 @@ def fit(
 
 def _check_images(trainer: Trainer) -> None:
     """Name every unreadable image at once, before any training."""
-    problems = []
-    with progress("Reading", sum(map(len, trainer.feeds.values())), unit="image") as bar:
-        for feed in trainer.feeds.values():
-            for problem in feed.images.problems():
-                problems += [problem] * bool(problem)
-                bar.update()
+    sources = [item.impath for feed in trainer.feeds.values() for item in feed.items]
+    failed: dict[int, UnreadableImage] = {}
+    images = ImageSet(sources, trainer.device, read_photo, failed=failed)
+    with progress("Reading", len(sources), unit="image") as bar:
+        for _ in spread(lambda index: images.decode(index).shape, range(len(sources)), images.workers):
+            bar.update()
+    problems = [printable(str(failed[index])) for index in sorted(failed)]
     if problems:
         raise UnreadableImage(
             "\n".join([f"{len(problems):,} of the images cannot be read, so nothing was trained.", *problems])

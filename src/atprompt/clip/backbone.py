@@ -1,11 +1,12 @@
 """Frozen CLIP on one device, under the one precision policy."""
 
+from concurrent.futures import ThreadPoolExecutor
 from functools import cache, lru_cache
 from typing import Any
 
 import torch
 
-from atprompt.clip import library, weights
+from atprompt.clip import library, ops, weights
 from atprompt.clip.transformer import Transformer, affine
 from atprompt.clip.vision import ResNet, VisionTransformer
 from atprompt.errors import UserError, one_of, require
@@ -20,8 +21,14 @@ class Backbone:
     """
 
     def __init__(self, name: str, device: torch.device, reduced: bool) -> None:
-        stored, config = weights.read(name), weights.locate(name).config
-        self.fingerprint = weights.fingerprint(name, stored)
+        with ThreadPoolExecutor() as pool:  # none of these holds the interpreter's lock for long
+            warmed = pool.submit(ops.warm_up, device) if device.type == "cuda" else None
+            stored, config = weights.read(name), weights.locate(name).config
+            fingerprint = pool.submit(weights.fingerprint, name, stored)
+            state = {key: tensor.to(device).float() for key, tensor in stored.items()}
+        if warmed:
+            warmed.result()
+        self.fingerprint = fingerprint.result()
         self.name, self.device, self.reduced = name, device, reduced
         text_dtype = image_dtype = torch.float32
         if reduced and device.type == "cuda":
@@ -29,7 +36,6 @@ class Backbone:
         elif reduced and _native_bf16():
             image_dtype = torch.bfloat16
         quick_gelu, text, vision = bool(config.get("quick_gelu")), config["text_cfg"], config["vision_cfg"]
-        state = {key: tensor.to(device).float() for key, tensor in stored.items()}
         unfit = f"The weights of {name} do not fit its architecture. Name the architecture that they were trained as."
         try:
             self.text = Transformer(state, "transformer.", text["layers"], text["heads"], quick_gelu, text_dtype)

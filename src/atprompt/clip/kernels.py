@@ -25,7 +25,9 @@ def _add_norm(
     column = tl.arange(0, BLOCK)
     at, inside = tl.program_id(0).to(tl.int64) * D + column, column < D
     x = tl.load(X + at, inside, 0.0)
-    if Delta is not None:
+    if Sum is None:  # one `Delta` for all rows, and no need to keep the sum
+        x += tl.load(Delta + column, inside, 0.0)
+    elif Delta is not None:
         x += tl.load(Delta + at, inside, 0.0)
         tl.store(Sum + at, x, inside)
     normal, _ = _standardise(x.to(tl.float32), inside, EPS, D)
@@ -52,6 +54,11 @@ def _by_row(kernel: Any, *tensors: Tensor | None, like: Tensor, eps: float) -> N
     block = triton.next_power_of_2(width)
     dense = [None if tensor is None else tensor.contiguous() for tensor in tensors]
     kernel[(like.numel() // width,)](*dense, eps, width, block, num_warps=max(1, block // 512))
+
+
+def shifted_norm(x: Tensor, shift: Tensor, weight: Tensor, bias: Tensor, eps: float) -> Tensor:
+    _by_row(_add_norm, x, shift, None, out := x.new_empty(x.shape), weight, bias, like=x, eps=eps)
+    return out
 
 
 class AddNorm(torch.autograd.Function):
@@ -143,15 +150,11 @@ def _linear_silu(
     tl.store(Out + row.to(tl.int64)[:, None] * N + column[None, :], half * tanh + half, (row < rows)[:, None])
 
 
-TILES = (128, 128, 8, 3)
-
-
 def linear_silu(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
     """Forward only, for widths that are multiples of 128. It saves a pass over the block's largest tensor."""
     (n, k), rows = weight.shape, x.numel() // x.shape[-1]
     out = x.new_empty(*x.shape[:-1], n)
-    m, tn, warps, stages = TILES
-    _linear_silu[(triton.cdiv(rows, m) * (n // tn),)](
-        x.contiguous(), weight, bias, out, rows, n, k, m, tn, num_warps=warps, num_stages=stages
+    _linear_silu[(triton.cdiv(rows, 128) * (n // 128),)](
+        x.contiguous(), weight, bias, out, rows, n, k, 128, 128, num_warps=8, num_stages=3
     )
     return out

@@ -44,12 +44,27 @@ def norm(x: Tensor, ln: Affine) -> Tensor:
     return F.layer_norm(x.float(), ln.weight.shape, *ln, EPSILON).to(x.dtype)
 
 
-def add_norm(x: Tensor, delta: Tensor | None, ln: Affine) -> tuple[Tensor, Tensor]:
-    """Add `delta` to the residual stream `x`. Return the sum and its LayerNorm."""
+def project(x: Tensor, pending: Tensor | None, h: Tensor, linear: Affine) -> tuple[Tensor, Tensor]:
+    """Add `linear(h)` to the residual stream, whose value is `x` plus what is `pending`.
+
+    On a GPU without gradients the product adds itself to `x`, which saves two passes, and only biases are pending.
+    """
+    if not h.requires_grad and _kernels(x):
+        x = x.contiguous()
+        x.view(-1, x.shape[-1]).addmm_(h.flatten(0, -2), linear.weight.T)
+        return x, linear.bias if pending is None else pending + linear.bias
+    return x, F.linear(h, *linear)
+
+
+def add_norm(x: Tensor, pending: Tensor | None, ln: Affine) -> tuple[Tensor, Tensor | None, Tensor]:
+    """The residual stream `x + pending` in its two parts again, and its LayerNorm."""
     if kernels := _kernels(x):
-        return kernels.AddNorm.apply(x, delta, *ln, EPSILON)
-    x = x if delta is None else x + delta
-    return x, norm(x, ln)
+        if pending is not None and pending.ndim == 1:
+            return x, pending, kernels.shifted_norm(x, pending, *ln, EPSILON)
+        x, h = kernels.AddNorm.apply(x, pending, *ln, EPSILON)
+        return x, None, h
+    x = x if pending is None else x + pending
+    return x, None, norm(x, ln)
 
 
 def linear_silu(x: Tensor, linear: Affine) -> Tensor:
@@ -72,3 +87,11 @@ def attention(qkv: Tensor, heads: int, reach: Tensor | None = None) -> Tensor:
         i = torch.arange(slots, device=qkv.device)[:, None]
         mask = ((i >= i.T) & (i < reach[:, None, None, :])).repeat(rows // len(reach), 1, 1, 1)
     return F.scaled_dot_product_attention(q, k, v, attn_mask=mask).transpose(1, 2).reshape(rows, slots, -1)
+
+
+def warm_up(device: torch.device) -> None:
+    """Load the GPU's libraries, which otherwise happens one by one during the first batch."""
+    with torch.cuda.device(device):
+        x = torch.ones(1, 8, 192, dtype=torch.float16, device=device)
+        add_norm(x, None, Affine(*x[0, :2].float()))
+        attention(F.linear(x, x.new_ones(192, 192), x[0, 0]), heads=1)

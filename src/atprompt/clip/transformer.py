@@ -51,17 +51,19 @@ class Transformer:
         """Run `x` (rows, slots, width) through the blocks and return the slots that `keep` picks, in fp32.
 
         `overwrite[j]` edits the states before block j + 1. The last block finishes only the kept slots.
+        `x` itself may be overwritten.
         """
-        x, delta = x.to(self.stream), None
+        x = x.to(self.stream)
+        pending: Tensor | None = None
         for depth, block in enumerate(self.blocks):
-            if delta is not None and depth <= len(overwrite):
-                x, delta = overwrite[depth - 1](x + delta), None
-            x, h = ops.add_norm(x, delta, block.ln_1)
+            if pending is not None and depth <= len(overwrite):
+                x, pending = overwrite[depth - 1](x + pending), None
+            x, pending, h = ops.add_norm(x, pending, block.ln_1)
             h = ops.attention(F.linear(h.to(self.dtype), *block.qkv), self.heads, reach)
             if depth + 1 == len(self):
                 x, h = keep(x), keep(h)
-            x, h = ops.add_norm(x, F.linear(h, *block.out), block.ln_2)
+            x, pending, h = ops.add_norm(*ops.project(x, pending, h, block.out), block.ln_2)
             h = h.to(self.dtype)
             h = ops.linear_silu(h, block.expand) if self.quick_gelu else F.gelu(F.linear(h, *block.expand))
-            delta = F.linear(h, *block.contract)
-        return x.float() + delta
+            x, pending = ops.project(x, pending, h, block.contract)
+        return x.float() + pending

@@ -42,7 +42,7 @@ class VisionTransformer:
         if prompts is not None:
             first, *deep = prompts.to(x.dtype)[:, None].expand(-1, B, -1, -1)
             x = torch.cat([x, first], 1)
-        x = ops.add_norm(x, None, self.ln_pre)[1]
+        x = ops.add_norm(x, None, self.ln_pre)[2]
         x = self.transformer(x, lambda states: states[:, 0], [partial(_replace_last, tokens) for tokens in deep])
         return ops.norm(x, self.ln_post) @ self.projection
 

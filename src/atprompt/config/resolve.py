@@ -1,6 +1,5 @@
 """Replace automatic values with the authors' settings for the trainer, dataset and protocol."""
 
-import os
 import secrets
 from functools import cache
 from pathlib import Path
@@ -17,6 +16,7 @@ from atprompt.config.merge import PACKAGED, read_yaml
 from atprompt.config.tree import get, is_auto, put
 from atprompt.engine.folder import RunFolder
 from atprompt.errors import one_of, require
+from atprompt.images.threads import usual_workers
 
 if TYPE_CHECKING:
     from atprompt.engine.trainer import Trainer
@@ -80,7 +80,7 @@ def resolve(given: CfgNode, seed: int = -1) -> CfgNode:
     size = (source.image_size,) * 2
     _fill(cfg, {"INPUT.SIZE": size, "INPUT.PIXEL_MEAN": source.mean, "INPUT.PIXEL_STD": source.std})
     require(tuple(cfg.INPUT.SIZE) == size, f"INPUT.SIZE is {cfg.INPUT.SIZE}, and this backbone takes {size}.")
-    _fill(cfg, {"DATALOADER.NUM_WORKERS": min(os.cpu_count() or 1, 16)})
+    _fill(cfg, {"DATALOADER.NUM_WORKERS": usual_workers()})
     if trainer.anchored:
         _fill(cfg, {"TRAINER.ATPROMPT.N_ATT": get(cfg, trainer.method.length_key())})
     _fill(cfg, {"SEED": seed})

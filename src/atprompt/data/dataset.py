@@ -3,6 +3,7 @@
 import hashlib
 import json
 import os
+from functools import lru_cache
 from pathlib import Path
 from typing import ClassVar
 
@@ -13,7 +14,6 @@ from atprompt.data.download import Mirror, Part, drive
 from atprompt.data.items import Item, Splits, by_label, draw_shots, subsample
 from atprompt.data.saved_draws import read_draw
 from atprompt.errors import UserError, require
-from atprompt.files import read_json
 from atprompt.images.reading import read_plain
 
 SPLIT_MIRROR = (
@@ -131,26 +131,35 @@ class SplitFileDataset(Dataset):
 
     @classmethod
     def read(cls, home: Path) -> Splits:
-        path, images = home / cls.split_file(), os.path.join(home / cls.images, "")
-        listed = read_json(path)
+        return cls._parse(home, (home / cls.split_file()).read_bytes())[0]
+
+    @classmethod
+    def doubts(cls, home: Path) -> dict[str, str]:
+        published = cls._parse(home, (home / cls.split_file()).read_bytes())[1]
+        return {} if published else {"split": f"{cls.split_file()} is not the published split"}
+
+    @classmethod
+    @lru_cache(maxsize=2)  # a sweep reads one file for run after run
+    def _parse(cls, home: Path, content: bytes) -> tuple[Splits, bool]:
+        """The splits, and whether they are the published ones, however an editor has spaced the file."""
+        images = os.path.join(home / cls.images, "")
         try:
-            return Splits(
+            listed = json.loads(content)
+            splits = Splits(
                 *(
-                    [Item(images + file, int(label), name) for file, label, name in listed[split]]
-                    for split in Splits._fields
+                    [Item(images + file, int(label), name) for file, label, name in listed[key]]
+                    for key in Splits._fields
                 )
             )
         except (KeyError, TypeError, ValueError) as error:
             raise UserError(
-                f"{path} must list [path, label, name] under train, val and test. Download it again."
+                f"{home / cls.split_file()} must be JSON that lists [path, label, name] under train, val and test. "
+                f"Remove it and run: atprompt data download {cls.id}"
             ) from error
 
-    @classmethod
-    def doubts(cls, home: Path) -> dict[str, str]:
-        """Compare the split's content, so that another editor's line endings make no difference."""
-        listed = read_json(home / cls.split_file())
+        def matches(text: bytes) -> bool:
+            return hashlib.sha256(text).hexdigest() == cls.split_sha256
+
         if cls.split_sha256:
-            published = hashlib.sha256(json.dumps(listed, indent=4).encode()).hexdigest() == cls.split_sha256
-        else:  # no checksum is known, so only the sizes can tell
-            published = not cls.sizes or tuple(map(len, cls.read(home))) == cls.sizes[1:]
-        return {} if published else {"split": f"{cls.split_file()} is not the published split"}
+            return splits, matches(content) or matches(json.dumps(listed, indent=4).encode())
+        return splits, not cls.sizes or tuple(map(len, splits)) == cls.sizes[1:]  # no checksum is known

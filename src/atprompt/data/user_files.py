@@ -6,6 +6,7 @@ import os
 import re
 import unicodedata
 from collections.abc import Iterable, Iterator, Sequence
+from itertools import pairwise
 from pathlib import Path
 
 from PIL import Image
@@ -92,7 +93,7 @@ def read_labelled(path: Path) -> Splits:
     require(rows, f"{path} has no images. Give a folder with one folder of images per class, or a CSV.")
     names = sorted({name for _, name, _ in rows})
     check_names(names)
-    for (file, name, _), (again, other, _) in zip(rows, rows[1:]):
+    for (file, name, _), (again, other, _) in pairwise(rows):
         require(
             file != again,
             f"{path} lists {file} twice, {'in two splits' if name == other else f'as {name!r} and {other!r}'}. Keep one.",
@@ -164,11 +165,10 @@ def _csv_rows(path: Path) -> Iterator[Row]:
     table = max((_table(path, delimiter) for delimiter in ",;\t|"), key=entries)
     require(entries(table), f"{path} has no row with an image file and a label, such as: cats/1.jpg,cat")
     first = next(index for index, (_, row) in enumerate(table) if any(map(is_image, row)))
-    columns = _columns(
-        path, [row for _, row in table[:first]], table[first][1], [is_image(cell) for cell in table[first][1]]
-    )
-    width = max(len(row) for _, row in table[max(first - 1, 0) : first + 1])
-    for line, row in table[first:]:
+    headers = [index for index in range(first) if len(table[index][1]) > 1 and any(_named(table[index][1]).values())]
+    header, sample = table[headers[-1]][1] if headers else [], table[first][1]
+    columns, width = _columns(path, header, sample, list(map(is_image, sample))), len(header or sample)
+    for line, row in table[headers[-1] + 1 if headers else first :]:  # titles above the table are passed over
         file, name, split = (row[columns[key]] if columns.get(key, len(row)) < len(row) else "" for key in COLUMNS)
         require(
             is_image(file), f"{path}, line {line}: {file or row[0]!r} is not an image file. Correct or remove the line."
@@ -182,16 +182,17 @@ def _csv_rows(path: Path) -> Iterator[Row]:
         yield os.path.normpath(path.parent / Path(file.replace("\\", "/")).expanduser()), _clean(name), SPLITS[split]
 
 
-def _columns(path: Path, above: list[list[str]], row: list[str], images: list[bool]) -> dict[str, int]:
-    """Which column is which: by the header, the last row `above` the data; two columns need none."""
-    header = [re.sub(r"[\W_]", "", cell.lower()) for cell in above[-1]] if above else []
+def _named(header: list[str]) -> dict[str, list[int]]:
+    """For each kind of column, the cells whose text says that they may be it."""
+    cells = [re.sub(r"[\W_]", "", cell.lower()) for cell in header]
+    return {key: [i for i, cell in enumerate(cells) if cell and re.fullmatch(rule, cell)] for key, rule in COLUMNS.items()}
+
+
+def _columns(path: Path, header: list[str], row: list[str], images: list[bool]) -> dict[str, int]:
+    """Which column is which, from the header and the first row. Two columns need no header."""
     columns = {"path": images.index(True)}
-    for key, pattern in COLUMNS.items():
-        named = [
-            i
-            for i, cell in enumerate(header)
-            if cell and re.fullmatch(pattern, cell) and i < len(row) and images[i] == (key == "path")
-        ]
+    for key, indices in _named(header).items():
+        named = [i for i in indices if (i < len(row) and images[i]) == (key == "path")]
         require(len(named) < 2, f"{path} has several columns that could be the {key}. Keep one.")
         columns |= {key: named[0]} if named else {}
     rest = [i for i, cell in enumerate(row) if cell and i not in columns.values()]

@@ -151,7 +151,7 @@ class Report:
                 )
                 lines.append([words, ours[0], f"{paper:.3f}", ours[1]])
             return Sheet(table.title, ["Attributes", "Weight (seeds)", "Paper", "Δ"], lines, self.caveats())
-        for row, name in product(table.rows, row.folders):
+        for row, name in product(table.rows, table.datasets):
             winners = [
                 f"{label(r[0]['attributes'])} (seed {seed})"
                 for seed, r in finished_runs(self.output, table, row, name).items()

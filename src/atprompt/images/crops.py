@@ -57,11 +57,11 @@ def windows(sizes: np.ndarray, keys: np.ndarray, crop: Crop | None, size: int) -
     return np.stack([start, length, zeros + size, zeros, flip], -1)
 
 
-def render(image: Image.Image, window: np.ndarray, size: int, interpolation: str = "bicubic") -> np.ndarray:
-    """One view as bytes (size, size, 3), by PIL."""
+def render(pixels: np.ndarray, window: np.ndarray, size: int, interpolation: str = "bicubic") -> np.ndarray:
+    """One view (size, size, 3) of an image's bytes (height, width, 3), by PIL."""
     (left, top), (width, height), resized, (x, y), (flip, _) = window.T.tolist()
     resample = Image.Resampling[interpolation.upper()]
-    image = image.crop((left, top, left + width, top + height))
+    image = Image.fromarray(pixels[top : top + height, left : left + width])
     if max(resized) > LONGEST:
         step = min(width, height) / size
         box = (x * step, y * step, min((x + size) * step, width), min((y + size) * step, height))

@@ -1,10 +1,11 @@
 """Decode one image to RGB."""
 
 import os
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 
 import numpy as np
+import simplejpeg
 from PIL import Image, ImageOps
 
 from atprompt.errors import UserError
@@ -25,6 +26,22 @@ def named_errors(source: ImageLike) -> Iterator[None]:
     except (OSError, SyntaxError, ValueError, Image.DecompressionBombError) as error:
         reason = getattr(error, "strerror", None) or str(error).split(" '")[0]
         raise UnreadableImage(f"Cannot read the image {source}: {reason}. Replace or remove it.") from error
+
+
+def decode(source: ImageLike, read: Callable[[ImageLike], Image.Image]) -> np.ndarray:
+    """`read(source)` as bytes (height, width, 3).
+
+    An ordinary JPEG skips PIL, which holds the interpreter's lock for much of its work. Both use libjpeg-turbo, so the
+    bytes are the same. Whatever is unusual or faulty about a file is left to `read`.
+    """
+    if not isinstance(source, Image.Image) and os.fspath(source).lower().endswith((".jpg", ".jpeg")):
+        with suppress(OSError, ValueError, KeyError), open(source, "rb", buffering=0) as file:
+            content = file.read()
+            height, width, colours, _ = simplejpeg.decode_jpeg_header(content)
+            upright = read is read_plain or (b"Exif\0" not in content and b"tiff:Orientation" not in content)
+            if upright and colours in ("YCbCr", "Gray") and height * width <= MAX_PIXELS:
+                return simplejpeg.decode_jpeg(content)
+    return np.asarray(read(source))
 
 
 def read_plain(source: ImageLike) -> Image.Image:

@@ -1,11 +1,8 @@
 """A set of images that is decoded once, and the views that are cut from it."""
 
-import os
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, fields, replace
 from functools import cached_property
-from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
@@ -17,7 +14,8 @@ from torch import Tensor
 from atprompt.clip.backbone import memory
 from atprompt.clip.ops import has_triton
 from atprompt.images.crops import Crop, mix, render, windows
-from atprompt.images.reading import ImageLike, UnreadableImage, named_errors, read_plain
+from atprompt.images.reading import ImageLike, UnreadableImage, decode, named_errors, read_plain
+from atprompt.images.threads import spread, usual_workers
 
 LARGE = 2_000_000  # pixels; larger images are cropped by PIL as they arrive, which bounds a batch's memory
 
@@ -48,19 +46,23 @@ def upload(array: np.ndarray, device: torch.device) -> Tensor:
 
 
 class ImageSet:
-    """Images, decoded on demand. With `keep`, they stay decoded up to a quarter of the memory; the rest stream."""
+    """Images, decoded on demand. With `keep`, they stay decoded up to a quarter of the memory; the rest stream.
+
+    Given `failed`, an unreadable image goes there by its index, and shows as black, instead of raising.
+    """
 
     def __init__(
         self,
         sources: Sequence[Any],
         device: torch.device,
-        read: Callable[[Any], Image.Image] = read_plain,
+        read: Callable[[ImageLike], Image.Image] = read_plain,
         keep: bool = False,
-        workers: int = -1,
+        workers: int | None = None,
+        failed: dict[int, UnreadableImage] | None = None,
     ) -> None:
-        self.sources, self.device, self.read = sources, device, read
-        self.pool = ThreadPoolExecutor(max(workers, 1) if workers >= 0 else min(os.cpu_count() or 1, 16))
-        self.kept: dict[int, Image.Image | Tensor] = {}
+        self.sources, self.device, self.read, self.failed = sources, device, read, failed
+        self.workers = usual_workers() if workers is None else workers
+        self.kept: dict[int, np.ndarray | Tensor] = {}
         self.host_room = memory(torch.device("cpu")) // 4 if keep else 0
         self.device_room = memory(device) // 4 if keep else 0
 
@@ -70,21 +72,16 @@ class ImageSet:
     @cached_property
     def digests(self) -> np.ndarray:
         """A hash of each file's content, so that features and crops follow an image wherever it moves."""
-        parts = [self.sources[start : start + 512] for start in range(0, len(self), 512)]
-        hashed = self.pool.map(lambda part: [_digest(source) for source in part], parts)
-        return np.array([digest for part in hashed for digest in part], np.uint64)
+        return np.array(list(spread(_digest, self.sources, self.workers)), np.uint64)
 
-    def problems(self) -> Iterator[str]:
-        """For each image, why it cannot be read, or ""."""
-
-        def attempt(source: ImageLike) -> str:
-            try:
-                self.read(source)
-            except UnreadableImage as error:
-                return str(error)
-            return ""
-
-        return self.pool.map(attempt, self.sources)
+    def decode(self, index: int) -> np.ndarray:
+        try:
+            return decode(self.sources[index], self.read)
+        except UnreadableImage as error:
+            if self.failed is None:
+                raise
+            self.failed[index] = error
+            return np.zeros((1, 1, 3), np.uint8)
 
     def centred(self) -> "Views":
         """Every image under the test transform."""
@@ -103,18 +100,18 @@ class ImageSet:
         def prepare(view: int) -> tuple[np.ndarray | Tensor, bool]:
             """The whole image if the device is to cut it, else the finished view; and which of the two it is."""
             index = int(views.index[view])
-            image = self.kept[index] if index in self.kept else self.read(self.sources[index])
-            if isinstance(image, Tensor):
+            image = self.kept[index] if index in self.kept else self.decode(index)
+            if isinstance(image, Tensor) or (on_device and image.size <= 3 * LARGE):
                 return image, True
-            if on_device and image.width * image.height <= LARGE:
-                return np.asarray(image), True
-            if index not in self.kept and (cost := 4 * image.width * image.height) <= self.host_room:
-                self.kept[index], self.host_room = image, self.host_room - cost
-            window = windows(np.array([image.size]), views.keys[view : view + 1], views.crop, size)[0]
+            if index not in self.kept and image.size <= self.host_room:
+                self.kept[index], self.host_room = image, self.host_room - image.size
+            window = windows(np.array([image.shape[1::-1]]), views.keys[view : view + 1], views.crop, size)[0]
             return render(image, window, size, preprocess.interpolation), False
 
-        resident = all(isinstance(self.kept.get(index), Tensor) for index in views.index.tolist())
-        images, whole = zip(*(map if resident else self.pool.map)(prepare, range(len(views))))
+        # Images that still need decoding go first, since they show whether threads pay.
+        order = sorted(range(len(views)), key=lambda view: isinstance(self.kept.get(int(views.index[view])), Tensor))
+        prepared = dict(zip(order, spread(prepare, order, self.workers)))
+        images, whole = zip(*(prepared[view] for view in range(len(views))))
         if not on_device:
             return upload(np.stack(images), self.device)
 
@@ -135,13 +132,7 @@ class ImageSet:
             return images
         lengths = [images[view].size for view in new]
         staged = torch.empty(sum(lengths), dtype=torch.uint8, pin_memory=True)
-        list(
-            self.pool.map(
-                np.copyto,
-                np.split(staged.numpy(), np.cumsum(lengths[:-1], dtype=int)),
-                (images[v].ravel() for v in new),
-            )
-        )
+        np.concatenate([images[view].ravel() for view in new], out=staged.numpy())
         if keep := len(staged) <= self.device_room:
             self.device_room -= len(staged)
         for view, flat in zip(new, staged.to(self.device, non_blocking=True).split(lengths)):
@@ -152,8 +143,8 @@ class ImageSet:
 
 
 def _digest(source: Any) -> int:
-    with named_errors(source):
-        return xxhash.xxh3_64_intdigest(Path(source).read_bytes())
+    with named_errors(source), open(source, "rb", buffering=0) as file:
+        return xxhash.xxh3_64_intdigest(file.read())
 
 
 @dataclass(frozen=True)
