@@ -162,7 +162,8 @@ def test_refusals_come_before_anything_is_written(train, tmp_path, trainer, sett
 
 
 def test_help_does_not_import_torch():
-    code = "import sys; from atprompt.cli import COMMANDS, main\nfor c in COMMANDS:\n try: main([c, '--help'])\n except SystemExit: pass"
+    code = "import sys; from atprompt.cli import COMMANDS, main\n"
+    code += "for c in COMMANDS:\n try: main([c, '--help'])\n except SystemExit: pass"
     out = subprocess.check_output([sys.executable, "-c", f"{code}\nassert 'torch' not in sys.modules"], text=True)
     assert "--eval-only" in out and "--top-k" in out
 

@@ -194,10 +194,11 @@ def test_the_discriminant_is_the_gaussian_posterior():
     labels = torch.arange(3).repeat(9)
     features = torch.randn(27, 6) + labels[:, None] / 2
     means = torch.stack([features[labels == c].mean(0) for c in range(3)])
-    covariance = (features - means[labels]).T.cov()
-    shrunk = (26 * covariance + covariance.trace() * torch.eye(6)) / 6
+    covariance = (features - means[labels]).T.cov(correction=0)
+    shrunk = covariance + covariance.trace() / 26 * torch.eye(6)
     theirs = torch.distributions.MultivariateNormal(means, shrunk).log_prob(features[:, None])
-    ours = torch.nn.functional.linear(features, *discriminant(features, labels, 3))
+    theirs += (shrunk.inverse() @ covariance).trace() / 2 / (shots := torch.tensor([9, 3, 1]))
+    ours = torch.nn.functional.linear(features, *discriminant(features, labels, shots))
     torch.testing.assert_close(ours.log_softmax(1), theirs.log_softmax(1), atol=1e-4, rtol=0)
 
 

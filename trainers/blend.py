@@ -4,7 +4,7 @@ Learned prompts make unseen classes worse than no training at all, so here train
 
 - Trained classes are ranked by an ATPKgCoOp prompt plus a closed-form Gaussian discriminant (Wang et al., 2024).
 - Unseen classes are ranked by zero-shot CLIP, unchanged.
-- When both kinds compete, text logits decide how much probability each group gets.
+- When both kinds compete, zero-shot CLIP decides how much probability each group gets.
 """
 
 from collections.abc import Iterator, Sequence
@@ -26,19 +26,25 @@ from atprompt.prompts.prompt import find_classes, template_features
 from .kgcoop import GuidedContext
 
 MAX_BATCH = 2048
+ENOUGH_SHOTS = 16
 
 
-def discriminant(features: Tensor, labels: Tensor, classes: int) -> tuple[Tensor, Tensor]:
-    """Weight and bias of the classifier for equally likely Gaussians with one shrunk covariance."""
-    features, labels = features.cpu(), labels.cpu()
-    means = torch.zeros(classes, features.shape[1]).index_add(0, labels, features) / labels.bincount()[:, None]
+def discriminant(features: Tensor, labels: Tensor, shots: Tensor) -> tuple[Tensor, Tensor]:
+    """Weight and bias of the classifier for equally likely Gaussians with one shrunk covariance.
+
+    `shots` are each class's distinct images. The mean of a few lies off centre, which would count against its class
+    by half the expected squared distance, so the bias gives that back.
+    """
+    features, labels, size = features.cpu(), labels.cpu(), features.shape[1]
+    means = torch.zeros(len(shots), size).index_add(0, labels, features) / labels.bincount()[:, None]
     centred = features - means[labels]
-    scatter, size = (centred.T @ centred).double(), features.shape[1]
-    ridge = (scatter.trace() / (len(features) - 1)).clamp(min=0.01)
-    weight = size * torch.linalg.solve(scatter + ridge * torch.eye(size), means.double().T).T
-    weight -= weight.mean(0)  # the same for all classes, so it changes no probability
-    bias = -0.5 * (weight * (means + means.mean(0))).sum(1)
-    return weight.float(), bias.float()
+    covariance = (centred.T @ centred).double() / len(features)
+    ridge = (covariance.trace() / (len(features) - 1)).clamp(min=1e-6)
+    precision = torch.linalg.inv(covariance + ridge * torch.eye(size))
+    middle = means.double().mean(0)  # measured from here, logits stay small; no probability changes
+    weight = (means - middle) @ precision
+    bias = -0.5 * (weight * (means + middle)).sum(1) + 0.5 * (precision * covariance).sum() / shots
+    return weight.float(), (bias - bias.mean()).float()
 
 
 class Blend(GuidedContext):
@@ -47,7 +53,7 @@ class Blend(GuidedContext):
         "BLEND": {
             "VIEWS": 4,  # crops of each image, encoded once and reused in every epoch
             "STEPS": 25,  # in an epoch, at most: larger sets get larger batches
-            "HEAD_WEIGHT": 1.0,
+            "HEAD_WEIGHT": 0.5,  # at 16 shots or more; it falls to 0 at one, where a head does harm
         },
     }
 
@@ -114,9 +120,11 @@ class ATPBlend(Trainer):
                 parts.append(frozen(self.model, views))
                 bar.update(len(views))
         self.bank = {"images": torch.cat(parts), "labels": torch.cat([feed.labels_of(views) for views in chunks])}
-        head = discriminant(unit(self.bank["images"]), self.bank["labels"], self.num_classes)
+        shots = torch.from_numpy(np.bincount(feed.labels))
+        trust = min(1.0, (1 / (1 / shots).mean().item() - 1) / (ENOUGH_SHOTS - 1))  # small classes weigh most
+        head = discriminant(unit(self.bank["images"]), self.bank["labels"], shots)
         for name, tensor in zip(("head_weight", "head_bias"), head):
-            self.model.get_buffer(name).copy_(options.HEAD_WEIGHT * tensor)
+            self.model.get_buffer(name).copy_(options.HEAD_WEIGHT * trust * tensor)
 
     def plan(self) -> tuple[int, int]:
         """A step costs as much as the class names, whatever its batch, so capping the steps keeps the time linear."""

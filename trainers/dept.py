@@ -39,7 +39,7 @@ class DecoupledHead(Method):
         return 1.0 if parameter.startswith("prompt.") else self.cfg.TRAINER.LINEAR_PROBE.LR_MULT
 
     def losses(self, batch: Batch) -> dict[str, Tensor]:
-        """(1 − λ)·CE of the text logits + λ·CE of the head, which sees each image and its class's text, un-normalised."""
+        """(1 − λ)·CE of the text logits + λ·CE of the head, on each image and its class's text, un-normalised."""
         images, labels, text = batch["images"], batch["labels"], self.prompt(self.classes)
         matching = classification(self.logits(images, unit(text)), labels)
         mapped = torch.cat([self.image_map(images), self.text_map(text.index_select(0, labels))])

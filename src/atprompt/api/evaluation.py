@@ -15,7 +15,7 @@ SHOWN_CLASSES = 40  # in a table or a picture; past that, the worst
 
 @dataclass(frozen=True, repr=False)
 class Evaluation:
-    """Scores are in percent. Precision is None for a class that was never predicted, and recall for one with no image."""
+    """Scores are in percent. Precision is None for a class never predicted, and recall for one with no image."""
 
     classes: list[str]
     labels: list[int]

@@ -72,7 +72,8 @@ class LanguageModel:
                 write_json(kept, {"base_url": self.base_url, "model": self.model, **self.transcript[-1]})
                 return answer
         raise UserError(
-            f"{self.model} gave no usable reply in {ATTEMPTS} attempts: {problem}. Lower --batch-size, or use a larger model."
+            f"{self.model} gave no usable reply in {ATTEMPTS} attempts: {problem}. "
+            "Lower --batch-size, or use a larger model."
         )
 
     def _complete(self, messages: list[dict[str, str]], fields: dict[str, Any]) -> str:

@@ -58,9 +58,8 @@ def combine(folder: Path, results: list[dict[str, Any]]) -> dict[str, Any]:
         "winner_share": wins[label(found["attributes"])] / len(results),
         "rank_correlation": float(np.mean(pairs)) if pairs else None,
     }
-    notes = [
-        f"{label(found['attributes'])} has the highest mean weight, and won {wins[label(found['attributes'])]} of {len(results)} seeds."
-    ]
+    winner = label(found["attributes"])
+    notes = [f"{winner} has the highest mean weight, and won {wins[winner]} of {len(results)} seeds."]
     if pairs:
         notes.append(f"Mean Spearman correlation between the seeds' rankings: {np.mean(pairs):.2f}.")
     if len(wins) > 1:

@@ -66,4 +66,4 @@ class Transformer:
             h = h.to(self.dtype)
             h = ops.linear_silu(h, block.expand) if self.quick_gelu else F.gelu(F.linear(h, *block.expand))
             x, pending = ops.project(x, pending, h, block.contract)
-        return x.float() + pending
+        return x.float() + (0 if pending is None else pending)

@@ -35,7 +35,7 @@ def transfer_source() -> str:
 
 def recipe(trainer: type["Trainer"], dataset: str, protocol: str = "base2new", shots: int = 16) -> dict[str, Any]:
     """The value of every automatic key: the rules of `configs/settings.yaml` that apply, later ones winning."""
-    facts = {
+    facts: dict[str, list[Any]] = {
         "trainer": [cls.__name__ for cls in trainer.__mro__],
         "anchored": [trainer.anchored],
         "dataset": [dataset],
@@ -43,7 +43,7 @@ def recipe(trainer: type["Trainer"], dataset: str, protocol: str = "base2new", s
         "shots": [shots],
     }
     names = _table()["names"] | {"length": trainer.method.length_key(), "init": trainer.method.init_key()}
-    settings = {}
+    settings: dict[str, Any] = {}
     for rule in _table()["rules"]:
         conditions = {
             fact: value if isinstance(value, list) else [value] for fact, value in rule.get("when", {}).items()

@@ -22,7 +22,7 @@ def is_auto(value: Any) -> bool:
 
 def flatten(node: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
     """Dotted keys and their values, with tuples as lists, the way JSON and YAML give them back."""
-    flat = {}
+    flat: dict[str, Any] = {}
     for key, value in node.items():
         if isinstance(value, Mapping):
             flat |= flatten(value, f"{prefix}{key}.")

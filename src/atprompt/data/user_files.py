@@ -94,10 +94,9 @@ def read_labelled(path: Path) -> Splits:
     names = sorted({name for _, name, _ in rows})
     check_names(names)
     for (file, name, _), (again, other, _) in pairwise(rows):
-        require(
-            file != again,
-            f"{path} lists {file} twice, {'in two splits' if name == other else f'as {name!r} and {other!r}'}. Keep one.",
-        )
+        if file == again:
+            how = "in two splits" if name == other else f"as {name!r} and {other!r}"
+            raise UserError(f"{path} lists {file} twice, {how}. Keep one.")
     labels, splits = {name: label for label, name in enumerate(names)}, Splits([], [], [])
     for file, name, split in rows:
         splits[split].append(Item(file, labels[name], name))
@@ -134,7 +133,8 @@ def _folder_rows(root: Path) -> Iterator[Row]:
     if any(map(visible, splits)):
         require(
             not others,
-            f"{root} has the split {splits[0].name} beside {others[:3]}. Each split needs a folder per class, and nothing else may lie beside the splits.",
+            f"{root} has the split {splits[0].name} beside {others[:3]}. "
+            "Each split needs a folder per class, and nothing else may lie beside the splits.",
         )
         parents = [(folder, SPLITS[folder.name.lower()]) for folder in splits]
     else:
@@ -185,7 +185,9 @@ def _csv_rows(path: Path) -> Iterator[Row]:
 def _named(header: list[str]) -> dict[str, list[int]]:
     """For each kind of column, the cells whose text says that they may be it."""
     cells = [re.sub(r"[\W_]", "", cell.lower()) for cell in header]
-    return {key: [i for i, cell in enumerate(cells) if cell and re.fullmatch(rule, cell)] for key, rule in COLUMNS.items()}
+    return {
+        key: [i for i, cell in enumerate(cells) if cell and re.fullmatch(rule, cell)] for key, rule in COLUMNS.items()
+    }
 
 
 def _columns(path: Path, header: list[str], row: list[str], images: list[bool]) -> dict[str, int]:

@@ -61,7 +61,8 @@ class Checkpoint:
         require(
             checksum == _digest(header, tensors), f"{path} is damaged: its checksum is wrong. Restore or delete it."
         )
-        return cls(**header, **{group: under(tensors, f"{group}/") for group in GROUPS}, source=str(path))
+        header |= {group: under(tensors, f"{group}/") for group in GROUPS}
+        return cls(**header, source=str(path))
 
 
 def under(tensors: dict[str, Tensor], prefix: str) -> dict[str, Tensor]:

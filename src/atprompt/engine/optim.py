@@ -41,7 +41,7 @@ class Group:
 
 
 class Optimizer:
-    """SGD or Adam, by PyTorch's fused functions. Its optimiser classes would import its compiler, which takes seconds."""
+    """SGD or Adam, by PyTorch's fused functions. Its optimiser classes take a second to import its compiler."""
 
     def __init__(self, rated: Iterable[tuple[Tensor, float]], optim: CfgNode) -> None:
         """`rated` has each parameter with its multiple of OPTIM.LR."""

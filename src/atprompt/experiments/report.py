@@ -3,6 +3,7 @@
 from itertools import product
 from pathlib import Path
 from statistics import fmean
+from typing import Any
 
 from atprompt import registry
 from atprompt.attributes.ranking import label
@@ -132,42 +133,40 @@ class Report:
                     found.append(plots.Gain(row.label, name + " (partial)" * self.is_partial(ours), *gain))
         return found
 
-    def searches(self) -> Sheet:
-        table, row, lines = self.table, self.table.rows[0], []
-        runs = {
-            name: [r[0] for r in finished_runs(self.output, table, row, name).values() if r[0]]
-            for name in table.datasets
-        }
-        if table.weights:
-            found = [
-                {label(c["attributes"]): c["weight"] for c in run["candidates"]} for run in runs[table.datasets[0]]
-            ]
-            for words, paper in table.weights.items():
-                weights = [run[words] for run in found if words in run]
-                ours = (
-                    [f"{fmean(weights):.3f} ({len(weights)})", f"{fmean(weights) - paper:+.3f}"]
-                    if weights
-                    else ["missing", ""]
+    def searches(self, row: Row, dataset: str) -> list[dict[str, Any]]:
+        return [results for (results,) in finished_runs(self.output, self.table, row, dataset).values() if results]
+
+    def search_weights(self) -> Sheet:
+        """Every candidate's weight beside the paper's."""
+        table, lines = self.table, []
+        runs = [
+            {label(c["attributes"]): c["weight"] for c in run["candidates"]}
+            for run in self.searches(table.rows[0], table.datasets[0])
+        ]
+        for words, paper in table.weights.items():
+            if weights := [run[words] for run in runs if words in run]:
+                lines.append(
+                    [words, f"{fmean(weights):.3f} ({len(weights)})", f"{paper:.3f}", f"{fmean(weights) - paper:+.3f}"]
                 )
-                lines.append([words, ours[0], f"{paper:.3f}", ours[1]])
-            return Sheet(table.title, ["Attributes", "Weight (seeds)", "Paper", "Δ"], lines, self.caveats())
-        for row, name in product(table.rows, table.datasets):
-            winners = [
-                f"{label(r[0]['attributes'])} (seed {seed})"
-                for seed, r in finished_runs(self.output, table, row, name).items()
-                if r[0]
+            else:
+                lines.append([words, "missing", f"{paper:.3f}", ""])
+        return Sheet(table.title, ["Attributes", "Weight (seeds)", "Paper", "Δ"], lines, self.caveats())
+
+    def search_winners(self) -> Sheet:
+        lines = []
+        for row, name in product(self.table.rows, self.table.datasets):
+            winners = [f"{label(run['attributes'])} (seed {run['seed']})" for run in self.searches(row, name)]
+            published = recipe(registry.trainer(row.trainer), registry.dataset(name).__name__)[
+                "TRAINER.ATPROMPT.ATTRIBUTES"
             ]
-            published = recipe(registry.trainer(row.trainer), registry.dataset(name).__name__)
+            paper = label(published) if name in paper_table("atprompt-11").datasets else ""
             bases = row.expected.get(name, {}).get("TRAINER.SEARCH.BASES", [])
-            paper = (
-                label(published["TRAINER.ATPROMPT.ATTRIBUTES"]) if name in paper_table("atprompt-11").datasets else ""
-            )
             lines.append([name, ", ".join(bases), "; ".join(winners) or "missing", paper])
-        return Sheet(table.title, ["Dataset", "Bases", "Searched", "Paper"], lines, self.caveats())
+        return Sheet(self.table.title, ["Dataset", "Bases", "Searched", "Paper"], lines, self.caveats())
 
     def sheets(self, brief: bool = False) -> list[Sheet]:
         if self.table.protocol == "search":
-            return [self.searches()]
+            return [self.search_weights() if self.table.weights else self.search_winners()]
         lines = [
             [
                 g.method,

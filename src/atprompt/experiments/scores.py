@@ -6,6 +6,7 @@ from statistics import fmean, pstdev, stdev
 from typing import Any
 
 from atprompt.engine.folder import RunFolder, differences
+from atprompt.experiments.protocols import STAGES
 from atprompt.experiments.tables import Row, Table
 from atprompt.files import read_json
 
@@ -60,7 +61,7 @@ def summarise(table: Table, measured: dict[str, dict[str, dict[int, float]]]) ->
 
 
 def finished_runs(output: Path, table: Table, row: Row, dataset: str) -> dict[int, list[dict[str, Any] | None]]:
-    """By seed, the results in each of the cell's folders. A run with other settings than the table's counts as missing."""
+    """By seed, the results in each of the cell's folders. A run with other settings counts as missing."""
     runs: dict[int, list[dict[str, Any] | None]] = {}
     for seed in table.seeds:
         folders = [RunFolder(output / parent / f"seed{seed}") for parent in row.folders.get(dataset, [])]
@@ -98,12 +99,11 @@ def paired_gain(ours: Score, control: Score) -> tuple[float, float | None, int] 
 
 def loose_tables(output: Path, known: list[Table]) -> list[Table]:
     """Tables for the runs that the scripts made, which no sweep lists."""
-    from atprompt.experiments.protocols import STAGES
-
     listed = {parent for table in known for row in table.rows for parents in row.folders.values() for parent in parents}
     tables = []
     for protocol, stages in STAGES.items():
-        table, rows = Table(f"other-{protocol}", f"Other runs: {protocol}", [], [], protocol, []), {}
+        table = Table(f"other-{protocol}", f"Other runs: {protocol}", [], [], protocol, [])
+        rows: dict[str, Row] = {}
         found = [
             path.parent for stage in stages for path in sorted(output.glob(f"{stage}/*/shots_*/*/seed*/results.json"))
         ]

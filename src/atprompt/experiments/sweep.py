@@ -54,9 +54,8 @@ def run_all(groups: list[list[Job]], output: Path, runner: Runner = run_here) ->
     """Print a line per run, and return those that failed."""
     total, failures = sum(map(len, groups)), []
     for count, outcome in enumerate(runner(groups), 1):
-        say(
-            f"[{count}/{total}] {outcome.folder.relative_to(output.absolute())}: {'FAILED' if outcome.failed else outcome.summary}"
-        )
+        place = outcome.folder.relative_to(output.absolute())
+        say(f"[{count}/{total}] {place}: {'FAILED' if outcome.failed else outcome.summary}")
         failures += [outcome] * outcome.failed
     return failures
 

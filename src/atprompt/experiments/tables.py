@@ -56,7 +56,8 @@ class Table:
 
     @classmethod
     def of(cls, described: dict[str, Any]) -> "Table":
-        return cls(**described | {"rows": [Row(**row) for row in described["rows"]]})
+        rest = {key: value for key, value in described.items() if key != "rows"}
+        return cls(rows=[Row(**row) for row in described["rows"]], **rest)
 
     def save(self, output: Path) -> None:
         write_json(output / "tables" / f"{self.name}.json", asdict(self))
@@ -122,9 +123,9 @@ def grid(
     ]
     axis = "shots" if len(shots) > 1 else numbers[0] if len(numbers) == 1 else ""
     rows = []
-    for trainer, count, *values in product(trainers, shots, *varied.values()):
+    for trainer, count, values in product(trainers, shots, product(*varied.values())):
         settings = dict(zip(varied, values))
-        facts = ({"shots": count} if len(shots) > 1 else {}) | settings
+        facts: dict[str, Any] = ({"shots": count} if len(shots) > 1 else {}) | settings
         words = {key: f"{key.rpartition('.')[2]} {value}" for key, value in facts.items()}
         series = ", ".join([trainer, *(word for key, word in words.items() if key != axis)])
         x = float(facts[axis]) if axis else None

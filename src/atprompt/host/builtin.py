@@ -137,7 +137,7 @@ class Classification:
         if self.cfg.TEST.PER_CLASS_RESULT:
             print("=> per-class result")
             recall = 100 * correct / total.clip(1)
-            for c in present:
+            for c in present.tolist():
                 counts = f"total: {total[c]:,}\tcorrect: {correct[c]:,}\tacc: {recall[c]:.1f}%"
                 print(f"* class: {c} ({self.names[c]})\t{counts}")
             results["perclass_accuracy"] = float(recall[present].mean())

@@ -62,7 +62,7 @@ def _hue(x: Tensor, turn: Tensor) -> Tensor:
 
 
 def jitter(x: Tensor, draws: np.ndarray, ranges: Sequence[Range]) -> Tensor:
-    """Brightness, contrast, saturation and perhaps hue, in a random order. `draws` hold four factors, then four ranks."""
+    """Brightness, contrast, saturation and perhaps hue, in random order. `draws`: four factors, then four ranks."""
     x, order = x.clone(), draws[:, 4:8].argsort(1)
     for turn in order.T:
         for index, (adjust, limits) in enumerate(zip([_brightness, _contrast, _saturation, _hue], ranges)):

@@ -144,7 +144,7 @@ def compare(runs: list[Profiled], folder: Path, colour_by: Sequence[str]) -> Non
 def correlate(
     output: Path, folder: Path, root: str, augmentations: Sequence[str], method: str = "AAPL", baseline: str = "CoCoOp"
 ) -> None:
-    """Figure 6: over a sweep's datasets, the method's silhouette against its gain in HM on the baseline, seed by seed."""
+    """Figure 6: over a sweep's datasets, the method's silhouette against its gain in HM on the baseline."""
     trained, tested = (output / stage for stage in STAGES["base2new"])
     found: dict[tuple[str, str], list[tuple[float, list[float]]]] = {}
     for run in sorted(trained.glob(f"*/shots_*/{method}*/seed*")):
