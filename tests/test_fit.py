@@ -161,9 +161,17 @@ def test_ambiguous_csvs_are_refused_with_the_cause(tmp_path, content, message):
         read_labelled(tmp_path / "list.csv")
 
 
-def test_class_lists(tmp_path):
-    (tmp_path / "names.txt").write_bytes('\ufeffClass name\r\n tabby\xa0cat ;;\r\n\r\n"lynx, wild",\r\nété'.encode())
-    assert read_class_list(tmp_path / "names.txt") == ["tabby cat", "lynx, wild", "été"]
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("names.txt", "\ufeff tabby\xa0cat \r\n\r\nlynx, wild,\r\nété"),
+        ("names.csv", 'tabby cat,\n"lynx, wild",\nété,'),
+        ("names.csv", "sep=;\nMy list\nid;Class name\n1;tabby cat\n2;lynx, wild\n;\n3;été"),
+    ],
+)
+def test_class_lists(tmp_path, name, text):
+    (tmp_path / name).write_bytes(text.encode())
+    assert read_class_list(tmp_path / name) == ["tabby cat", "lynx, wild", "été"]
 
 
 def test_predict(cli, model, photos, tmp_path):

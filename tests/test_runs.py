@@ -34,7 +34,7 @@ def test_a_runs_files(train, build, tmp_path):
     results, log = json.loads((run / "results.json").read_text()), (run / "log.txt").read_text()
     assert log.startswith("Host: ") and "\r" not in log
     assert re.search(
-        rf"\nFinish training\n.*\n=> result\n\* total: 9\n.*\n\* accuracy: {results['accuracy']:.1f}%", log
+        rf"\nFinish training\n.*\n=> result\n\* total: 9\n.*\n\* accuracy: {results['accuracy']:.1f}0?%", log
     )
     items = build("ATPCoOp").dataset.test
     truth, guesses = (

@@ -1,6 +1,7 @@
 """The `atprompt` command. Each module here declares arguments, and imports PyTorch only once it has work to do."""
 
 import argparse
+import io
 import os
 import sys
 import warnings
@@ -32,6 +33,8 @@ COMMANDS = {
 
 def main(argv: Sequence[str] | None = None) -> NoReturn:
     argv = list(sys.argv[1:] if argv is None else argv)
+    if isinstance(sys.stdout, io.TextIOWrapper):  # files and pipes get UTF-8; a terminal, whatever it can show
+        sys.stdout.reconfigure(encoding=None if sys.stdout.isatty() else "utf-8", errors="backslashreplace")
     listed = "\n".join(f"  {name:12}{purpose}" for name, (_, purpose) in COMMANDS.items())
     top = argparse.ArgumentParser(
         "atprompt",

@@ -39,6 +39,8 @@ SUFFIXES = (
     ".heif",
 )
 SPLITS = {"train": 0, "training": 0, "val": 1, "valid": 1, "validation": 1, "test": 2, "testing": 2}
+DELIMITERS = ",;\t|"
+TITLE_ROWS = 6  # how far down a class list its header may be
 COLUMNS = {
     "path": r"(image|img|file|photo)?(path|name)?s?|(image|img)file(name|path)?",
     "label": r"labels?|class(es|name)?|category|labelname",
@@ -162,7 +164,7 @@ def _csv_rows(path: Path) -> Iterator[Row]:
     def entries(table: list[tuple[int, list[str]]]) -> int:
         return sum(len(row) > 1 and any(map(is_image, row)) for _, row in table)
 
-    table = max((_table(path, delimiter) for delimiter in ",;\t|"), key=entries)
+    table = max((_table(path, delimiter) for delimiter in DELIMITERS), key=entries)
     require(entries(table), f"{path} has no row with an image file and a label, such as: cats/1.jpg,cat")
     first = next(index for index, (_, row) in enumerate(table) if any(map(is_image, row)))
     headers = [index for index in range(first) if len(table[index][1]) > 1 and any(_named(table[index][1]).values())]
@@ -207,11 +209,30 @@ def _columns(path: Path, header: list[str], row: list[str], images: list[bool]) 
 
 
 def read_class_list(path: Path) -> list[str]:
-    """One name a line. Quotes and empty cells that a spreadsheet adds are dropped."""
-    names = []
-    for line in read_text(path).splitlines():
-        line = line.strip().strip(",;\t").strip()
-        names.append(_clean(next(csv.reader([line]))[0] if re.fullmatch(r'"([^"]|"")*"', line) else line))
-    names = [name for name in names if name]
+    """One name a line. A CSV may also have a header, with titles above it and other columns beside it."""
+    if path.suffix.lower() in (".csv", ".tsv"):
+        names = _class_column(path)
+    else:
+        names = [line.strip().rstrip(",;") for line in read_text(path).splitlines()]
+    names = [name for name in map(_clean, names) if name]
     require(names, f"{path} has no class names. Write one on each line.")
-    return names[1:] if re.fullmatch(r"(class|label|category)[ _]?(e?s|names?)?|names?", names[0].lower()) else names
+    require(len(names) > 1 or "," not in names[0], f"{path} has all its names on one line. Write one on each line.")
+    return names
+
+
+def _class_column(path: Path) -> list[str]:
+    tables = [_table(path, delimiter) for delimiter in DELIMITERS]
+    for table in tables:
+        for index, (_, header) in enumerate(table[:TITLE_ROWS]):
+            columns = _named(header)["label"] or [i for i, cell in enumerate(header) if cell.lower() in ("name", "names")]
+            rows = [row for _, row in table[index + 1 :] if not row[0].startswith("```")]
+            if len(columns) == 1 and not any(any(row[len(header) :]) for row in rows):
+                return [row[columns[0]] for row in rows if columns[0] < len(row)]
+    table = max(tables, key=lambda table: sum(len(row) for _, row in table))
+    for line, row in table:
+        require(
+            sum(map(bool, row)) == 1,
+            f"{path}, line {line}: cannot tell which cell is the class name. Head its column 'class', "
+            "and put quotes around a name with a comma.",
+        )
+    return ["".join(row) for _, row in table]
