@@ -91,12 +91,17 @@ def papers(work, options):
     yield row(work, "The same in one process, by `sweep`", lambda _: [one], DATA=caltech)
     search = [*ATPROMPT, "search", "caltech101", "--backbone", backbone]
     yield row(work, "Attribute search, Caltech101 size", lambda _: [search], DATA=caltech)
+
+
+def sweep(work, options):
+    """The baseline runs one seed, and counts it three times."""
+    backbone, wanted = inputs.backbone(work), options.baseline
     eurosat = inputs.dataset(work, "eurosat", 10, 16, 4, 810, (64, 64))
     sweep = [*ATPROMPT, "sweep", "--datasets", "eurosat", "--trainers", *SWEPT, "--backbone", backbone]
     plain = [command for name in SWEPT for command in plain_runs(backbone, "EuroSAT", name)] if wanted else ()
     yield row(
         work,
-        "Sweep of 5 trainers × 3 seeds, EuroSAT size (plain: seed 1 × 3)",
+        "Sweep of 5 trainers × 3 seeds, EuroSAT size",
         lambda _: [sweep],
         plain,
         3,
@@ -149,13 +154,19 @@ def classifier(work, options):
         ]
         settings += ["OPTIM.MAX_EPOCH", 20, "DATALOADER.TRAIN_X.BATCH_SIZE", 32]
         compared = options.baseline and classes == options.classes[0]
-        yield row(work, f"`fit`, {classes:,} classes × 16 images", fit, [[*BASELINE, "train", *settings]] * compared)
+        yield row(
+            work,
+            f"`fit`, {classes:,} classes × 16 images",
+            fit,
+            [[*BASELINE, "train", *settings]] * compared,
+            warm=classes < 1000,
+        )
         for count in [1, options.predicted] if classes == options.classes[0] else [options.predicted]:
             images = work / f"predict-{count}"
             images.exists() or inputs.link_classes(work, images, ["all"], count, size)
             command, plain = (
                 [*ATPROMPT, "predict", model[0], images],
-                [[*BASELINE, "predict", images, *settings]] * options.baseline,
+                [[*BASELINE, "predict", images, *settings]] * compared,
             )
             yield row(
                 work, f"`predict`, {count:,} images, {classes:,} classes", lambda _, c=command: [c], plain, warm=False

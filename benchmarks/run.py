@@ -24,6 +24,7 @@ SUITES = {
     "targets": steps.targets,
     "trainers": steps.trainers,
     "papers": processes.papers,
+    "sweep": processes.sweep,
     "classifier": processes.classifier,
     "imagenet": processes.imagenet,
     "limits": processes.limits,

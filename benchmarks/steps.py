@@ -62,24 +62,28 @@ def weight_bytes(*backbones):
     )
 
 
-def trainer_row(work, name, classes, plain=True, dataset="caltech101", size=(500, 375)):
+def trainer_row(work, name, classes, plain=True, dataset="caltech101", size=(500, 375), teacher=False):
     """A step with its images encoded afresh, the step alone, and a test, with the papers' batch sizes."""
     kind, shots = registry.trainer(name), 16 if classes < 64 else -(-1024 // classes)
-    large = "KD" in name or name == "AttributeSearch"
+    large = teacher or "KD" in name or name == "AttributeSearch"
     settings = {
         "TRAINER.NAME": name,
         "TRAINER.PROTOCOL": "base2new",
         "DATASET.NAME": registry.dataset(dataset).__name__,
         "DATASET.ROOT": inputs.dataset(work, dataset, classes, shots, 1, -(-TESTED // classes), size),
         "DATASET.SUBSAMPLE_CLASSES": "all",
-        "MODEL.BACKBONE.NAME": inputs.backbone(work),
+        "MODEL.BACKBONE.NAME": inputs.backbone(work, "ViT-L/14" if teacher else "ViT-B/16"),
+        "DATALOADER.TRAIN_X.BATCH_SIZE": 8 if teacher else -1,
         "TRAINER.PROMPTKD.TEACHER_EPOCHS": 0,
         "OUTPUT_DIR": mkdtemp(dir=work),
         "SEED": 1,
     }
     backbones = [settings["MODEL.BACKBONE.NAME"], *([inputs.backbone(work, "ViT-L/14")] if "KD" in name else [])]
     settings["TRAINER.PROMPTKD.TEACHER_BACKBONE"] = backbones[-1]
-    weights, row = weight_bytes(*backbones) if GPU else 0, {"trainer": name, "classes": classes}
+    weights, row = (
+        weight_bytes(*backbones) if GPU else 0,
+        {"trainer": "PromptKD's teacher" if teacher else name, "classes": classes},
+    )
     for backbone in backbones:
         load_backbone(backbone, pick_device())
     os.environ["ATPROMPT_CACHE"] = mkdtemp(dir=work)
@@ -125,6 +129,8 @@ def trainers(work, options):
             registry.trainers(), key=lambda name: ("KD" in name, name.removeprefix("ATP"))
         ):
             yield trainer_row(work, name, classes, options.baseline)
+        if GPU and not options.trainers:
+            yield trainer_row(work, "ATPPromptSRC", classes, options.baseline, teacher=True)
 
 
 def targets(work, options):
@@ -145,13 +151,14 @@ def towers(work, options):
     ours = Prompt(clip, [layout], names).to(device)
     with baseline.padded():
         theirs = Prompt(plain, [layout], names).to(device)
-    times = [1e3 * seconds(lambda prompt=prompt: prompt(names).sum().backward(), 2) for prompt in (ours, theirs)]
-    yield {
-        "work": "Text forward and backward, 50 classes (ms)",
-        "ours": times[0],
-        "plain": times[1],
-        "ratio": times[1] / times[0],
-    }
+    if not GPU:  # there the text tower runs in a replayed graph, which the other suites time
+        times = [1e3 * seconds(lambda prompt=prompt: prompt(names).sum().backward(), 2) for prompt in (ours, theirs)]
+        yield {
+            "work": "Text forward and backward, 50 classes (ms)",
+            "ours": times[0],
+            "plain": times[1],
+            "ratio": times[1] / times[0],
+        }
     pixels = torch.randn(clip.batch, 3, 224, 224, device=device)
     with torch.no_grad():
         rates = [len(pixels) / seconds(lambda tower=tower: tower(pixels), 2) for tower in (clip.image, plain.image)]

@@ -224,7 +224,9 @@ def _class_column(path: Path) -> list[str]:
     tables = [_table(path, delimiter) for delimiter in DELIMITERS]
     for table in tables:
         for index, (_, header) in enumerate(table[:TITLE_ROWS]):
-            columns = _named(header)["label"] or [i for i, cell in enumerate(header) if cell.lower() in ("name", "names")]
+            columns = _named(header)["label"] or [
+                i for i, cell in enumerate(header) if cell.lower() in ("name", "names")
+            ]
             rows = [row for _, row in table[index + 1 :] if not row[0].startswith("```")]
             if len(columns) == 1 and not any(any(row[len(header) :]) for row in rows):
                 return [row[columns[0]] for row in rows if columns[0] < len(row)]

@@ -1,0 +1,59 @@
+"""The docs' examples run, and their links lead somewhere."""
+
+import json
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import open_clip
+import plain
+import pytest
+from miniatures import picture, write_classes
+
+from atprompt.config import resolve
+
+ROOT = Path(__file__).parents[1]
+
+
+def examples(page):
+    return re.findall(r"```python\n(.*?)```", (ROOT / "docs" / page).read_text(encoding="utf-8"), re.DOTALL)
+
+
+def test_a_new_method_in_under_50_lines(mini, tmp_path):
+    (code,) = examples("extending.md")
+    assert len(code.splitlines()) < 50
+    (tmp_path / "spread.py").write_text(code)
+    (command,) = re.findall(
+        r"^python (spread.py .*)", (ROOT / "docs/extending.md").read_text(encoding="utf-8"), re.MULTILINE
+    )
+    subprocess.run([sys.executable, *command.split(), "--backbone", mini], cwd=tmp_path, check=True)
+    results = [json.loads(path.read_text()) for path in tmp_path.glob("output/base2new/test_new/**/results.json")]
+    assert {(r["trainer"], "shape" in r["prompt"]) for r in results} == {("Spread", False), ("ATPSpread", True)}
+    assert all("overlap" in log.read_text() for log in tmp_path.glob("output/base2new/train_base/**/log.txt"))
+
+
+def test_the_classifier_page(cli, mini, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setitem(resolve._table()["rules"][0], "MODEL.BACKBONE.NAME", mini)
+    made = plain.clip(mini), None, open_clip.image_transform(32, is_train=False)
+    monkeypatch.setattr(open_clip, "create_model_and_transforms", lambda *args, **kwargs: made)
+    write_classes(tmp_path / "photos", ["cat", "dog"], 6)
+    write_classes(tmp_path, ["new"], 3)
+    picture(0, 77).save("cat.jpg")
+    usage, exported = examples("classifier.md")
+    exec(usage, names := {})
+    assert names["logits"].shape == (3, 2) and names["scores"].accuracy == 100
+    cli("export", "saved", "-o", "weights.safetensors")
+    exec(exported, names)
+    assert names["logits"].argmax().item() == 0
+
+
+@pytest.mark.parametrize("page", [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))], ids=lambda page: page.name)
+def test_links(page):
+    for file, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text(encoding="utf-8")):
+        target = page.parent / file if file else page
+        assert target.exists(), file
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", target.read_text(encoding="utf-8"), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings]
