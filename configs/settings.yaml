@@ -4,7 +4,7 @@
 # trainer starts from its host's rules. ATPrompt's per-dataset values are those of its authors' reproduction guide;
 # other datasets get the paper's.
 
-names:  # short for the keys below; `length` and `init` are each method's keys for its class soft tokens
+names:  # short for the keys below; `length`, `init` and `position` are each method's keys for its class soft tokens
   batch: DATALOADER.TRAIN_X.BATCH_SIZE
   lr: OPTIM.LR
   epochs: OPTIM.MAX_EPOCH
@@ -27,6 +27,7 @@ rules:
     epochs: 10
     length: 4
     init: a photo of a
+    position: end
     template: a photo of a {}.
     attributes: [color, shape]
     bases: [color, shape, size, texture, material]

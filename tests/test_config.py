@@ -140,6 +140,7 @@ def test_schedules():
         ("ATPCoOp", {"TRAINER.COOP.N_CTX": 0}, "must be above 0"),
         ("ATPCoOp", {"TRAINER.COOP.N_CTX": 40}, "class 'Annual Crop Land' has"),
         ("ATPCoOp", {"TRAINER.ATPROMPT.ATTRIBUTES": "[]"}, "is empty"),
+        ("ATPCoOp", {"TRAINER.COOP.CLASS_TOKEN_POSITION": "middle"}, "two attributes or more"),
         ("ATPCoOp", {"TRAINER.ATPROMPT.DROP": "full"}, "needs deep prompts"),
         ("ATPCoOp", {"TRAINER.MAPLE.N_CTX": 3}, "has no effect on ATPCoOp"),
         ("CoOp", {"TRAINER.ATPROMPT.ATTRIBUTES": "color"}, "has no effect on CoOp"),

@@ -155,3 +155,10 @@ def test_check_list_and_an_unpublished_split(cli, train, data, tmp_path):
         **{"DATASET.NAME": "Food101", "DATASET.ROOT": tmp_path},
         fails=f"atprompt data download food101 --root {tmp_path}",
     )
+
+
+def test_a_saved_draw_of_test_images_is_refused(train, data, tmp_path):
+    shutil.copytree(data / "eurosat", tmp_path / "eurosat")
+    (file := tmp_path / "eurosat/split_fewshot/shot_4-seed_1.pkl").parent.mkdir()
+    file.write_bytes(pickle.dumps({"train": [Datum(f"/old/2750/{label}/9.jpg", label) for label in range(6)]}))
+    train("CoOp", **{"DATASET.ROOT": tmp_path}, fails="3 training images are test images too")

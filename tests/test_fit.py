@@ -9,6 +9,7 @@ import numpy as np
 import plain
 import pytest
 import torch
+from filelock import FileLock
 from miniatures import pairs, picture, save, small, write_classes
 from safetensors.torch import load_file
 from sklearn.metrics import precision_score, recall_score
@@ -109,6 +110,33 @@ def test_bad_data_is_refused_before_training(cli, mini, tmp_path):
     assert "too few images" in cli(*command, "--epochs", 1)
 
 
+def test_a_model_among_the_photos_is_no_class_and_odd_endings_are_images(cli, mini, tmp_path, monkeypatch):
+    monkeypatch.chdir(write_classes(tmp_path, ["a", "b"], 5))
+    os.rename("a/0.jpg", "a/scraped")
+    for output in ("model", "again"):
+        assert "Trained on 8 images" in cli("fit", ".", "-o", output, "--backbone", mini, "--epochs", 1)
+    assert atprompt.load("again").classes == ["a", "b"]
+    with FileLock("busy/.unfinished/lock"):
+        cli("fit", ".", "-o", "busy", "--backbone", mini, fails="Another process")
+    cli("fit", ".", "-o", "other", "OUTPUT_DIR", "x", fails="fit sets OUTPUT_DIR itself")
+    cli("predict", "model", "a", "--classes", "cat", "b/1.jpg", fails="is an image, not a class")
+    cli("predict", "model", "a", "--classes", "cat,dog", fails="--classes cat dog")
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "message"),
+    [
+        ("a.csv", "cat\nlabel\ndog", "header or a class"),
+        ("a.txt", "0\tcat\n1\tdog", "which cell"),
+        ("a.txt", "cat, dog", "one line"),
+    ],
+)
+def test_ambiguous_class_lists(tmp_path, name, text, message):
+    (tmp_path / name).write_text(text)
+    with pytest.raises(atprompt.UserError, match=message):
+        read_class_list(tmp_path / name)
+
+
 def test_too_many_classes_are_refused(photos, monkeypatch):
     monkeypatch.setattr("atprompt.data.user_files.MAX_CLASSES", 3)
     with pytest.raises(atprompt.UserError, match="the limit is 3"):
@@ -150,6 +178,7 @@ def test_csvs_as_people_save_them(tmp_path, text):
         (b"path,label\n1.jpg,lynx, wild\n2.jpg,cat", "more cells than columns"),
         (b"path,label\n0001,dog\n1.jpg,cat", "line 2"),
         (b"1.jpg,cat\n1.jpg,dog", "twice"),
+        (b"id,filename\n0,1.jpg", "which column"),
         (b"1.jpg,3,cat", "which column"),
         ("1.jpg,été".encode("cp1252"), "not UTF-8"),
         ("1.jpg,cat".encode("utf-16"), "not UTF-8"),

@@ -126,6 +126,7 @@ def test_photos_are_read_as_a_viewer_shows_them(tmp_path):
     rgb.transpose(Image.Transpose.ROTATE_90).save(tmp_path / "turned.png", exif=exif)
     Image.fromarray(np.asarray(base).astype(np.uint16) * 257).save(tmp_path / "deep.png")
     Image.fromarray(np.asarray(base).astype(np.float32) / 255).save(tmp_path / "float.tif")
+    base.convert("I").save(tmp_path / "wide.tif")
     rgb.convert("CMYK").save(tmp_path / "cmyk.tif")
     rgb.convert("P", palette=Image.Palette.ADAPTIVE).save(tmp_path / "palette.png")
     rgb.save(tmp_path / "photo.WEBP", lossless=True)

@@ -75,6 +75,8 @@ def test_from_bases_to_a_trained_prompt(cli, train, data, mini, tmp_path):
     assert [result["attributes"] for result in tested] == [found["attributes"]] * 2
 
     train("ATPCoOp", **{"TRAINER.ATPROMPT.ATTRIBUTES": "size", "TRAINER.ATPROMPT.ATTRIBUTES_FROM": combined})
+    tested = {"TRAINER.ATPROMPT.ATTRIBUTES_FROM": combined, "OUTPUT_DIR": tmp_path / "test"}
+    train("ATPCoOp", "--eval-only", "--model-dir", tmp_path / "run", **tested)
     classifier = atprompt.load(tmp_path / "run")
     assert (classifier.attributes, classifier.classes) == (found["attributes"], NAMES[:3])
     train("ATPCoOp", **{"TRAINER.ATPROMPT.ATTRIBUTES_FROM": tmp_path / "run"}, fails="no finished attribute search")

@@ -11,7 +11,7 @@ import time
 
 import pytest
 import torch
-from miniatures import pairs, small
+from miniatures import pairs, save, small
 from scipy import stats
 
 from atprompt.engine.checkpoint import Checkpoint
@@ -229,3 +229,32 @@ def test_a_cluster_equals_the_serial_sweep_and_survives_a_killed_worker(sweep, t
         )
     shutil.rmtree(tmp_path / "dask/base2new/test_new/dtd")
     assert sweep(*command, "--workers", 2, output=tmp_path / "dask").count("finished already") == 12
+
+
+def test_stale_results_are_neither_skipped_nor_reported(sweep, cli, data, tmp_path):
+    shutil.copytree(data / "dtd", tmp_path / "data/dtd")
+    command, root = ["sweep", "--datasets", "dtd", "--seeds", 1], tmp_path / "data"
+    sweep(*command, root=root)
+    assert sweep(*command, root=tmp_path / "gone").count("finished already") == 2
+    save(root / "dtd/images/5/9.jpg", 4, 1)
+    sweep(*command, root=root, fails="results on other test images")
+    save(root / "dtd/images/0/0.jpg", 4, 1)
+    sweep(*command, root=root, fails="its training run failed")
+    shutil.rmtree(tmp_path / "base2new/train_base")
+    sweep(*command, root=root, fails="not the same model")
+    assert [cells(cli, tmp_path)["ATPCoOp", "dtd", m]["state"] for m in ("base", "novel")] == ["measured", "missing"]
+
+
+def test_script_runs_with_different_settings_are_not_averaged(sweep, cli, tmp_path):
+    for seed in (1, 2, 3):
+        sweep("protocol", "base2new_train", "dtd", seed, "OPTIM.LR", 0.1 if seed == 2 else 0.2)
+    assert [row["seeds"] for key, row in cells(cli, tmp_path).items() if key[2] == "base"] == ["2", "1"]
+
+
+def test_promptkd_distils_a_student_on_each_target(sweep, teacher, tmp_path):
+    settings = pairs(planning.applicable("ATPPromptKD", small(os.path.relpath(teacher))))
+    flags = ["--protocol", "transfer", "--datasets", "dtd", "imagenet_a", "--trainers", "ATPPromptKD", "--seeds", 1]
+    assert "missing" not in sweep("sweep", *flags, *settings)
+    (student,) = tmp_path.glob("xd/test/*/*/*/seed1/model.safetensors")
+    assert "imagenet-to-dtd" in str(student) and len(list(tmp_path.rglob("teacher"))) == 1
+    assert json.loads(student.with_name("results.json").read_text())["attributes"] == ["color", "shape"]

@@ -24,7 +24,7 @@ class DeltaMetaTokens(ConditionalContext):
         "AAPL": {
             "N_ATTR": -1,
             "ATTR_INIT": AUTO,
-            "CLASS_TOKEN_POSITION": "end",
+            "CLASS_TOKEN_POSITION": AUTO,
             "PREC": "fp16",
             "ALPHA": -1.0,
             "BETA": 1.0,

@@ -129,6 +129,11 @@ class PromptKD(Trainer):
     model: Student
 
     @classmethod
+    def transfer_settings(cls, source: Path) -> dict[str, Any]:
+        """The source's teacher teaches a new student on each target's unlabelled images."""
+        return {f"{OURS}.TEACHER": str(source / "teacher")}
+
+    @classmethod
     def choose_settings(cls, cfg: CfgNode) -> None:
         """A given teacher decides the keys that describe it. `check_task` refuses those that the user set otherwise."""
         options, settings = cfg.TRAINER.PROMPTKD, relevant(cfg)

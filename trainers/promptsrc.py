@@ -22,7 +22,7 @@ PROMPT_KEYS = {
     "N_CTX_VISION": 4,
     "PROMPT_DEPTH_VISION": -1,
     "CTX_INIT": AUTO,
-    "CLASS_TOKEN_POSITION": "end",
+    "CLASS_TOKEN_POSITION": AUTO,
     "PREC": "fp16",
 }
 

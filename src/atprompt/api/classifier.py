@@ -63,6 +63,12 @@ class Classifier:
         require(names, "There are no class names to choose from. Give some as `classes`.")
         return names
 
+    def distinct_names(self, classes: Sequence[str] | None) -> list[str]:
+        """For results that go by name. The trained classes may repeat a name, as ImageNet's do."""
+        if (names := self.names(classes)) != self.classes:
+            check_names(names)
+        return names
+
     @torch.no_grad()
     def scorer(self, classes: Sequence[str] | None = None) -> Scorer:
         names = self.names(classes)
@@ -102,9 +108,7 @@ class Classifier:
     ) -> Iterator[Prediction]:
         """Predictions one at a time, in bounded memory. Given `skipped`, unreadable images go there."""
         require(top_k > 0, f"top-k must be above 0, not {top_k}.")
-        names = self.names(classes)
-        if classes is not None and names != self.classes:
-            check_names(names)
+        names = self.distinct_names(classes)
         for sources, logits in self._batches(images, self.scorer(names), skipped):
             chances, indices = logits.softmax(1).topk(min(top_k, len(names)))
             for source, row, which in zip(sources, chances.tolist(), indices.tolist()):
@@ -134,11 +138,10 @@ class Classifier:
         return Evaluation(names, [labels[item.classname] for item in items], guesses)
 
     def save(self, path: PathLike, overwrite: bool = False) -> None:
-        """Write one small file into the folder `path`. It needs only the backbone beside it."""
-        file = RunFolder(Path(path)).model
-        require(
-            overwrite or not file.exists(), f"{path} already holds a model. Choose another folder, or overwrite=True."
-        )
+        """Write one small file: `path` if that ends in .safetensors, else a file in that folder."""
+        path = Path(path).expanduser()
+        file = path if path.suffix == ".safetensors" else RunFolder(path).model
+        require(overwrite or not file.exists(), f"{path} already holds a model. Choose another, or set overwrite=True.")
         self.checkpoint.save(file)
 
 

@@ -50,7 +50,7 @@ def _checked(classifier: Classifier, images: list[Image.Image], names: list[str]
 @torch.no_grad()
 def export_weights(classifier: Classifier, path: Path, classes: Sequence[str] | None = None) -> float:
     """Write `weight` and `bias`, for `normalised image features @ weight.T + bias`. Returns the gap to `predict`."""
-    model, names = classifier.model, classifier.names(classes)
+    model, names = classifier.model, classifier.distinct_names(classes)
     require(
         not model.prompts_images,
         f"{classifier.checkpoint.trainer} prompts the image tower, which plain open_clip does not. Export ONNX.",
@@ -79,7 +79,7 @@ class _Network(nn.Module):
 @torch.no_grad()
 def export_onnx(classifier: Classifier, path: Path, classes: Sequence[str] | None = None) -> float:
     """Write a network from normalised `pixels` (batch, 3, size, size) to `logits`. Returns the gap to `predict`."""
-    runtime, names = optional("onnxruntime", "onnx"), classifier.names(classes)
+    runtime, names = optional("onnxruntime", "onnx"), classifier.distinct_names(classes)
     optional("onnxscript", "onnx")
     require(
         not classifier.model.conditional,

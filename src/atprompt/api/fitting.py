@@ -15,8 +15,10 @@ from atprompt import registry
 from atprompt.api.classifier import Classifier, PathLike, resolve_device
 from atprompt.api.evaluation import Evaluation
 from atprompt.config.merge import merge
+from atprompt.config.tree import convert
 from atprompt.console import progress, silenced
-from atprompt.data.user_files import read_labelled
+from atprompt.data.items import visible
+from atprompt.data.user_files import UNFINISHED, read_labelled
 from atprompt.engine import models
 from atprompt.engine.feed import features, frozen
 from atprompt.engine.folder import RunFolder
@@ -32,7 +34,18 @@ from atprompt.images.views import ImageSet
 from atprompt.prompts.prompt import template_features
 
 DEFAULT_TRAINER, SEARCH = "ATPBlend", "AttributeSearch"
-WORK = ".unfinished"  # in the output folder, until the model is saved
+OWN_KEYS = (
+    "OUTPUT_DIR",
+    "RESUME",
+    "TRAINER.NAME",
+    "DATASET.NAME",
+    "DATASET.ROOT",
+    "DATASET.SUBSAMPLE",
+    "TEST.SPLIT",
+    "TEST.NO_TEST",
+    "TEST.PER_CLASS",
+    "TEST.COMPUTE",
+)
 
 
 def fit(
@@ -59,17 +72,21 @@ def fit(
     are any further config keys. With `output`, the model is saved there, and an interrupted call resumes.
     """
     kind, folder = registry.trainer(trainer), Path(output).expanduser() if output else None
-    words = [attributes] if isinstance(attributes, str) else attributes
+    words = None if attributes is None else convert("attributes", attributes, [])
+    require(
+        isinstance(data, str | os.PathLike), f"The data is the path of a folder or CSV, not a {type(data).__name__}."
+    )
+    require(
+        trainer != SEARCH, "The search finds attributes, not a classifier. Ask for the attributes 'search' instead."
+    )
+    require(kind.learns or not epochs, f"{trainer} learns nothing, so it takes no epochs.")
+    for key in settings or {}:
+        require(not key.startswith(OWN_KEYS), f"fit sets {key} itself. Remove it, or use `atprompt train`.")
     require(words is None or kind.anchored, f"{trainer} has no attributes. Use a trainer whose name starts with ATP.")
     require(shots is None or shots > 0, f"shots must be above 0, not {shots}.")
     require(epochs is None or epochs >= 0, f"epochs must not be negative, but is {epochs}.")
     if folder:
-        require(
-            not RunFolder(folder).model.exists(),
-            f"{folder} already holds a model. Choose another folder, or remove it.",
-        )
-        free = not folder.exists() or (folder.is_dir() and ((folder / WORK).is_dir() or not any(folder.iterdir())))
-        require(free, f"{folder} exists and is not an empty folder. Choose another.")
+        _check_output(folder)
     splits = read_labelled(Path(data))
     require(
         len({item.label for item in splits.train}) >= 2,
@@ -102,7 +119,7 @@ def fit(
             for item in split
         ]
         identity = xxhash.xxh3_64_hexdigest(ascii([chosen, words, files]).encode())
-        work = folder / WORK / identity if folder else Path(stack.enter_context(TemporaryDirectory()))
+        work = folder / UNFINISHED / identity if folder else Path(stack.enter_context(TemporaryDirectory()))
         searching = words is not None and list(words) == ["search"]
         for_search = {key: value for key, value in chosen.items() if searching and key.startswith("TRAINER.SEARCH.")}
         chosen = {key: value for key, value in chosen.items() if key not in for_search} | {
@@ -112,6 +129,13 @@ def fit(
             chosen["TRAINER.ATPROMPT.ATTRIBUTES"] = list(words)
         learner = kind(merge([chosen]))
         _check_images(learner)
+        learner.check_task(eval_only=False)
+        if folder:
+            try:
+                stack.enter_context(FileLock(folder / UNFINISHED / "lock", timeout=0))
+            except Timeout:
+                raise UserError(f"Another process is fitting into {folder}. Wait, or choose another folder.") from None
+            _check_output(folder)
         if searching:
             own = {
                 "TRAINER.NAME": SEARCH,
@@ -124,14 +148,30 @@ def fit(
         learner.train()
         classifier = Classifier(learner.model.eval(), models.open_checkpoint(learner.folder.path))
         classifier.evaluation = _evaluate(learner)
+        classifier.checkpoint.notes["images"] = len(learner.dataset.train_x)
+        if folder:
+            _save(classifier, folder)
     if folder:
-        scores = classifier.evaluation.to_json() if classifier.evaluation else {"accuracy": None}
-        write_json(RunFolder(folder).results, scores | {"trainer": trainer, "attributes": classifier.attributes})
-        if classifier.evaluation:
-            classifier.evaluation.draw(folder / "confusion.png")
-        classifier.save(folder)
-        shutil.rmtree(folder / WORK)
+        shutil.rmtree(folder / UNFINISHED)
     return classifier
+
+
+def _check_output(folder: Path) -> None:
+    require(
+        not RunFolder(folder).model.exists(), f"{folder} already holds a model. Choose another folder, or remove it."
+    )
+    free = not folder.exists() or (folder.is_dir() and ((folder / UNFINISHED).is_dir() or not visible(folder)))
+    require(free, f"{folder} exists and is not an empty folder. Choose another.")
+
+
+def _save(classifier: Classifier, folder: Path) -> None:
+    """The model goes last, since it is what marks the folder as finished."""
+    scores = classifier.evaluation.to_json() if classifier.evaluation else {"accuracy": None}
+    described = {"trainer": classifier.checkpoint.trainer, "attributes": classifier.attributes}
+    write_json(RunFolder(folder).results, scores | described)
+    if classifier.evaluation:
+        classifier.evaluation.draw(folder / "confusion.png")
+    classifier.checkpoint.save(RunFolder(folder).model)
 
 
 def _check_images(trainer: Trainer) -> None:

@@ -1,6 +1,7 @@
 """`atprompt fit`, `predict` and `export`."""
 
 import json
+import os
 import sys
 from argparse import ArgumentParser, Namespace
 from pathlib import Path
@@ -30,9 +31,18 @@ def _add_model(parser: ArgumentParser) -> None:
 
 
 def _classes(args: Namespace) -> list[str] | None:
-    from atprompt.data.user_files import read_class_list
+    from atprompt.data.user_files import is_image, read_class_list
 
     require(not (args.classes and args.classes_file), "Give either --classes or --classes-file.")
+    for name in args.classes or []:
+        require(
+            len(args.classes) > 1 or "," not in name,
+            f"Separate classes with spaces: --classes {name.replace(',', ' ')}",
+        )
+        require(
+            not (os.path.isfile(name) and is_image(name)),
+            f"{name} is an image, not a class. Put images before --classes.",
+        )
     return read_class_list(args.classes_file) if args.classes_file else args.classes
 
 
@@ -70,7 +80,7 @@ def fit(args: Namespace) -> None:
     elif args.hold_out:
         print("There are too few images to hold any out, so accuracy was not measured. That takes five in a class.")
     print(
-        f"Saved {classifier} in {args.output}"
+        f"Trained on {classifier.checkpoint.notes['images']:,} images. Saved {classifier} in {args.output}"
         + f", with the attributes {', '.join(classifier.attributes)}" * bool(classifier.attributes)
     )
 

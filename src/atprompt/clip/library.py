@@ -5,6 +5,7 @@ longer than PyTorch does, and a run on a ViT needs only the tokenizer and the ta
 """
 
 import json
+import os
 import sys
 from functools import cache
 from importlib import import_module
@@ -13,6 +14,7 @@ from importlib.util import find_spec, module_from_spec
 from pathlib import Path
 from typing import Any
 
+SET_AT_IMPORT = "TOKENIZERS_PARALLELISM"  # by the tokenizer module, for tokenizers that we do not use
 ALIAS = "_atprompt_open_clip"  # a package over the same folder, with nothing in its __init__
 
 
@@ -30,7 +32,12 @@ def module(name: str) -> Any:
         spec = ModuleSpec(ALIAS, None, is_package=True)
         spec.submodule_search_locations = [str(_folder())]
         sys.modules[ALIAS] = module_from_spec(spec)
-    return import_module(f"{ALIAS}.{name}")
+    before = os.environ.get(SET_AT_IMPORT)
+    found = import_module(f"{ALIAS}.{name}")
+    if os.environ.get(SET_AT_IMPORT) != before:
+        del os.environ[SET_AT_IMPORT]
+        os.environ.update({} if before is None else {SET_AT_IMPORT: before})
+    return found
 
 
 def architectures() -> list[str]:

@@ -1,5 +1,6 @@
 """Find a backbone's architecture and weights from its name."""
 
+import os
 import warnings
 import zipfile
 from dataclasses import dataclass, field
@@ -93,6 +94,10 @@ def _locate(name: str) -> Source:
         description = read_json(described)
         return Source(description["model_cfg"], files[0], description.get("preprocess_cfg", {}))
     architecture, _, weights = name.partition(":")
+    require(
+        not os.path.isabs(weights or name) or os.path.exists(weights or name),
+        f"The backbone's weights are not at {weights or name}. Say where they are with --backbone.",
+    )
     if not weights:
         raise unknown("backbone (or missing file)", name, [*OPENAI, "ARCHITECTURE:TAG", "ARCHITECTURE:FILE"])
     config = library.model_config(one_of("open_clip architecture", architecture, library.architectures()))

@@ -12,7 +12,7 @@ from atprompt.clip import weights
 from atprompt.clip.backbone import tokenize
 from atprompt.config.checks import check
 from atprompt.config.keys import extend_cfg, relevant
-from atprompt.config.merge import PACKAGED, read_yaml
+from atprompt.config.merge import PACKAGED, SEARCHED, WORDS, read_yaml
 from atprompt.config.tree import get, is_auto, put
 from atprompt.engine.folder import RunFolder
 from atprompt.errors import one_of, require
@@ -43,6 +43,7 @@ def recipe(trainer: type["Trainer"], dataset: str, protocol: str = "base2new", s
         "shots": [shots],
     }
     names = _table()["names"] | {"length": trainer.method.length_key(), "init": trainer.method.init_key()}
+    names["position"] = f"TRAINER.{trainer.method.group()}.CLASS_TOKEN_POSITION"
     settings: dict[str, Any] = {}
     for rule in _table()["rules"]:
         conditions = {
@@ -70,9 +71,7 @@ def resolve(given: CfgNode, seed: int = -1) -> CfgNode:
     settings = recipe(trainer, data.NAME, one_of("protocol", cfg.TRAINER.PROTOCOL, PROTOCOLS), data.NUM_SHOTS)
     if trainer.method.length_key() in keys and trainer.method.init_key() in keys:
         _agree_on_phrase(cfg, trainer, settings)
-    if trainer.anchored and (searched := cfg.TRAINER.ATPROMPT.ATTRIBUTES_FROM):
-        cfg.TRAINER.ATPROMPT.ATTRIBUTES = RunFolder(Path(searched).expanduser()).searched_attributes()
-        cfg.TRAINER.ATPROMPT.ATTRIBUTES_FROM = ""  # the saved config stands without that folder
+    read_searched(cfg)
     _fill(cfg, {key: value for key, value in settings.items() if key in keys})
 
     cfg.MODEL.BACKBONE.NAME = weights.absolute(cfg.MODEL.BACKBONE.NAME)
@@ -89,6 +88,13 @@ def resolve(given: CfgNode, seed: int = -1) -> CfgNode:
     check(cfg)
     cfg.freeze()
     return cfg
+
+
+def read_searched(cfg: CfgNode) -> None:
+    """Replace ATTRIBUTES_FROM with the words that it stands for, so that a saved config needs no other folder."""
+    if searched := relevant(cfg).get(SEARCHED):
+        put(cfg, WORDS, RunFolder(Path(searched).expanduser()).searched_attributes())
+        put(cfg, SEARCHED, "")
 
 
 def _fill(cfg: CfgNode, settings: dict[str, Any]) -> None:

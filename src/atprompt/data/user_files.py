@@ -6,6 +6,7 @@ import os
 import re
 import unicodedata
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
 from itertools import pairwise
 from pathlib import Path
 
@@ -39,6 +40,8 @@ SUFFIXES = (
     ".heif",
 )
 SPLITS = {"train": 0, "training": 0, "val": 1, "valid": 1, "validation": 1, "test": 2, "testing": 2}
+UNFINISHED = ".unfinished"  # where `fit` works, inside its output folder
+OUTPUT_MARKS = ["model.safetensors", UNFINISHED]
 DELIMITERS = ",;\t|"
 TITLE_ROWS = 6  # how far down a class list its header may be
 COLUMNS = {
@@ -64,13 +67,31 @@ def check_names(names: Sequence[str], distinct: bool = True) -> None:
         seen[tokens] = name
 
 
+def is_image(path: str | Path) -> bool:
+    """By its name; or, since scrapers and cameras leave odd endings, by its first bytes."""
+    if os.fspath(path).lower().endswith(SUFFIXES):
+        return not os.path.isdir(path)
+    if os.path.isfile(path):
+        with suppress(OSError, Image.DecompressionBombError), Image.open(path, formats=["JPEG", "PNG", "WEBP"]):
+            return True
+    return False
+
+
+def _contents(folder: Path) -> list[str]:
+    """Without our own outputs, so that a model saved among the photos never becomes a class."""
+    paths = [os.path.join(folder, name) for name in visible(folder)]
+    return [
+        path for path in paths if not (os.path.isdir(path) and any(Path(path, mark).exists() for mark in OUTPUT_MARKS))
+    ]
+
+
 def images_in(folder: Path, above: frozenset[Path] = frozenset()) -> Iterator[str]:
     """Image files at any depth, in sorted order. Links are followed, but not in a circle."""
     if (real := folder.resolve()) not in above:
-        for name in visible(folder):
-            if os.path.isdir(path := os.path.join(folder, name)):
+        for path in _contents(folder):
+            if os.path.isdir(path):
                 yield from images_in(Path(path), above | {real})
-            elif name.lower().endswith(SUFFIXES):
+            elif is_image(path):
                 yield path
 
 
@@ -81,6 +102,7 @@ def expand(sources: Iterable[ImageLike]) -> Iterator[ImageLike]:
             isinstance(source, str | os.PathLike | Image.Image),
             f"Images are paths or PIL images, not {type(source).__name__}.",
         )
+        source = os.path.expanduser(source) if isinstance(source, str) else source
         if isinstance(source, Image.Image) or not os.path.isdir(source):
             yield source
         else:
@@ -114,8 +136,8 @@ def _clean(name: str) -> str:
 
 def _folder_rows(root: Path) -> Iterator[Row]:
     def subfolders(folder: Path) -> list[Path]:
-        entries = [folder / name for name in visible(folder)]
-        loose = [entry for entry in entries if entry.name.lower().endswith(SUFFIXES) and not entry.is_dir()]
+        entries = list(map(Path, _contents(folder)))
+        loose = [entry for entry in entries if is_image(entry)]
         require(
             not loose,
             f"{loose[:1] and loose[0]} is in no class folder. Put each image in a folder named after its class.",
@@ -128,9 +150,7 @@ def _folder_rows(root: Path) -> Iterator[Row]:
 
     top = subfolders(root)
     # A class may be called "train"; a split's folder holds folders, not images.
-    splits = [
-        f for f in top if f.name.lower() in SPLITS and not any(name.lower().endswith(SUFFIXES) for name in visible(f))
-    ]
+    splits = [f for f in top if f.name.lower() in SPLITS and not any(map(is_image, _contents(f)))]
     others = [folder.name for folder in top if folder not in splits]
     if any(map(visible, splits)):
         require(
@@ -158,22 +178,23 @@ def _table(path: Path, delimiter: str) -> list[tuple[int, list[str]]]:
 
 
 def _csv_rows(path: Path) -> Iterator[Row]:
-    def is_image(cell: str) -> bool:
-        return cell.lower().endswith(SUFFIXES)
+    def names_image(cell: str) -> bool:
+        return cell.lower().endswith(SUFFIXES) or is_image(os.path.join(path.parent, cell))
 
     def entries(table: list[tuple[int, list[str]]]) -> int:
-        return sum(len(row) > 1 and any(map(is_image, row)) for _, row in table)
+        return sum(len(row) > 1 and any(map(names_image, row)) for _, row in table)
 
     table = max((_table(path, delimiter) for delimiter in DELIMITERS), key=entries)
     require(entries(table), f"{path} has no row with an image file and a label, such as: cats/1.jpg,cat")
-    first = next(index for index, (_, row) in enumerate(table) if any(map(is_image, row)))
+    first = next(index for index, (_, row) in enumerate(table) if any(map(names_image, row)))
     headers = [index for index in range(first) if len(table[index][1]) > 1 and any(_named(table[index][1]).values())]
     header, sample = table[headers[-1]][1] if headers else [], table[first][1]
-    columns, width = _columns(path, header, sample, list(map(is_image, sample))), len(header or sample)
+    columns, width = _columns(path, header, sample, list(map(names_image, sample))), len(header or sample)
     for line, row in table[headers[-1] + 1 if headers else first :]:  # titles above the table are passed over
         file, name, split = (row[columns[key]] if columns.get(key, len(row)) < len(row) else "" for key in COLUMNS)
         require(
-            is_image(file), f"{path}, line {line}: {file or row[0]!r} is not an image file. Correct or remove the line."
+            names_image(file),
+            f"{path}, line {line}: {file or row[0]!r} is not an image file. Correct or remove the line.",
         )
         require(name, f"{path}, line {line}: {file} has no label. Add one, or remove the line.")
         require(
@@ -201,6 +222,11 @@ def _columns(path: Path, header: list[str], row: list[str], images: list[bool]) 
         columns |= {key: named[0]} if named else {}
     rest = [i for i, cell in enumerate(row) if cell and i not in columns.values()]
     if "label" not in columns:
+        rest = [
+            i
+            for i in rest
+            if not re.fullmatch(r"\W*(id|index|no)?\W*", "".join(header[i : i + 1]).lower()) or not header
+        ]
         require(
             len(rest) == 1, f"Cannot tell which column of {path} is the label. Start it with the header: path,label"
         )
@@ -213,7 +239,10 @@ def read_class_list(path: Path) -> list[str]:
     if path.suffix.lower() in (".csv", ".tsv"):
         names = _class_column(path)
     else:
-        names = [line.strip().rstrip(",;") for line in read_text(path).splitlines()]
+        lines = [line.strip().rstrip(",;") for line in read_text(path).splitlines()]
+        header = re.fullmatch(r"class(es|[ _]?names?)?|labels", "".join(lines[:1]).lower())
+        tabbed = any("\t" in line for line in lines)
+        names = _class_column(path) if tabbed else [re.sub(r'^"(.*)"$', r"\1", line) for line in lines[bool(header) :]]
     names = [name for name in map(_clean, names) if name]
     require(names, f"{path} has no class names. Write one on each line.")
     require(len(names) > 1 or "," not in names[0], f"{path} has all its names on one line. Write one on each line.")
@@ -229,6 +258,12 @@ def _class_column(path: Path) -> list[str]:
             ]
             rows = [row for _, row in table[index + 1 :] if not row[0].startswith("```")]
             if len(columns) == 1 and not any(any(row[len(header) :]) for row in rows):
+                above = [row[0] for _, row in table[:index] if not row[0].startswith(("#", "sep=", "```"))]
+                require(
+                    len(header) > 1 or not above,
+                    f"{path} has {header[0]!r} below {above[:1]}, and it may be a header or a class. "
+                    "Remove the lines above it, or start the file with the header 'class'.",
+                )
                 return [row[columns[0]] for row in rows if columns[0] < len(row)]
     table = max(tables, key=lambda table: sum(len(row) for _, row in table))
     for line, row in table:

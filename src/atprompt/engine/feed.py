@@ -4,10 +4,12 @@ import os
 import random
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 import torch
+import xxhash
 from torch import Tensor
 from yacs.config import CfgNode
 
@@ -79,13 +81,21 @@ class Feed:
     def __len__(self) -> int:
         return len(self.items)
 
-    def check_files(self) -> None:
-        missing = [item.impath for item in self.items if not os.path.isfile(item.impath)]
+    @cached_property
+    def stamp(self) -> str:
+        """A fingerprint that reads no image: file names, sizes and labels. Missing files are refused."""
+        digest, missing = xxhash.xxh3_64(), []
+        for item in self.items:
+            try:
+                digest.update(ascii((os.path.basename(item.impath), os.stat(item.impath).st_size, item.label)).encode())
+            except OSError:
+                missing.append(item.impath)
         require(
             not missing,
             f"{len(missing):,} of {len(self):,} images are missing, such as {missing[:1] and missing[0]}. "
             "Restore them; `atprompt data check` shows what a dataset lacks.",
         )
+        return digest.hexdigest()
 
     def steps(self, batch_size: int) -> int:
         """Steps in an epoch: the last partial batch is dropped."""

@@ -10,6 +10,7 @@ from atprompt.config.tree import nest
 from atprompt.errors import UserError, require
 from atprompt.files import read_json, write, write_json
 
+OWN_MODEL = "trained here"
 # Settings that change neither the weights nor the results.
 INCIDENTAL = {
     "OUTPUT_DIR",
@@ -49,6 +50,11 @@ class RunFolder:
     def settings(self) -> dict[str, Any]:
         return read_json(self.record)["settings"] if self.record.is_file() else {}
 
+    def tested_model(self) -> str:
+        """The digest of the checkpoint that an evaluation loaded, or "" for a run with a model of its own."""
+        model = read_json(self.record)["inputs"]["model"]
+        return "" if model == OWN_MODEL else model
+
     def searched_attributes(self) -> list[str]:
         require(
             self.finished and "candidates" in read_json(self.results),
@@ -67,9 +73,16 @@ class RunFolder:
             found = ["another program wrote it"]
         require(not found, f"{self.path} holds a different run ({'; '.join(found[:3])}). Choose another output folder.")
 
-    def claim(self, settings: dict[str, Any], inputs: dict[str, str]) -> None:
-        """Take the folder for this process, until `release` or its end."""
+    def claim(self, settings: dict[str, Any], inputs: dict[str, str], test_data: str) -> None:
+        """Take the folder for this process, until `release` or its end.
+
+        Test images may change until the run is finished, so that mending one costs no training.
+        """
         self.check(settings, inputs)
+        require(
+            not self.finished or read_json(self.results).get("test_data", test_data) == test_data,
+            f"{self.path} holds results on other test images. Choose another output folder, or remove results.json.",
+        )
         self.path.mkdir(parents=True, exist_ok=True)
         try:
             self.lock.acquire()

@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 
 Scorer = Callable[[Tensor], Tensor]
 
-CONTEXT_KEYS = {"N_CTX": -1, "CTX_INIT": AUTO, "CLASS_TOKEN_POSITION": "end", "PREC": "fp16"}
+CONTEXT_KEYS = {"N_CTX": -1, "CTX_INIT": AUTO, "CLASS_TOKEN_POSITION": AUTO, "PREC": "fp16"}
 
 
 def unit(x: Tensor) -> Tensor:

@@ -10,7 +10,7 @@ from yacs.config import CfgNode
 from atprompt import registry
 from atprompt.clip.backbone import Backbone, load_backbone
 from atprompt.config.keys import defaults, extend_cfg, own_keys, relevant
-from atprompt.config.resolve import resolve
+from atprompt.config.resolve import read_searched, resolve
 from atprompt.config.tree import flatten, is_auto, put
 from atprompt.engine.checkpoint import Checkpoint
 from atprompt.engine.folder import RunFolder
@@ -21,6 +21,7 @@ from atprompt.prompts.layout import Layout, from_json, to_json
 
 BACKBONE = "MODEL.BACKBONE.NAME"
 INPUT_KEYS = ["INPUT.SIZE", "INPUT.INTERPOLATION", "INPUT.PIXEL_MEAN", "INPUT.PIXEL_STD"]
+PATH_KEYS = ("BACKBONE.NAME", "_BACKBONE")  # files may move, so weights are compared instead
 CONTEXT_KEYS = ["DATASET.NAME", "DATASET.TEMPLATE", "INPUT.TRANSFORMS"]  # saved, but a test elsewhere has its own
 
 
@@ -84,10 +85,11 @@ def adopt(given: CfgNode, checkpoint: Checkpoint) -> CfgNode:
         checkpoint.trainer == name,
         f"{checkpoint.source} was trained by {checkpoint.trainer}, not {name}. Use --trainer {checkpoint.trainer}.",
     )
+    read_searched(cfg)
     chosen, keys = chosen_settings(cfg), relevant(cfg)
     for key, value in checkpoint.settings.items():
-        if key not in keys or (key in chosen and key in (BACKBONE, *CONTEXT_KEYS)):
-            continue  # a backbone may have moved: its weights are compared instead
+        if key not in keys or (key in chosen and (key in CONTEXT_KEYS or key.endswith(PATH_KEYS))):
+            continue
         if key in CONTEXT_KEYS and checkpoint.settings.get("DATASET.NAME") != cfg.DATASET.NAME:
             continue
         if key in chosen and _spaced(chosen[key]) != _spaced(value):

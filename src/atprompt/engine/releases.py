@@ -150,11 +150,16 @@ class Release:
             self.layout.append(Text("{}."))
             whole = not any(isinstance(segment, Token) for segment in self.layout)
             self.settings |= {"TRAINER.ATPROMPT.ATTRIBUTES": words} if whole else {}
-            self.settings |= {"TRAINER.ATPROMPT.N_ATT": len(blocks["att1"]), "TRAINER.ATPROMPT.PLACEMENT": "release"}
+            self.settings |= {
+                f"TRAINER.{method.group()}.CLASS_TOKEN_POSITION": "end",
+                "TRAINER.ATPROMPT.N_ATT": len(blocks["att1"]),
+                "TRAINER.ATPROMPT.PLACEMENT": "release",
+            }
         else:
             phrase = self.known.get(method.init_key(), self.logged.get(method.init_key(), PHRASE))
             rest = " ".join(phrase.replace("_", " ").split()[length:])
             position = self.recall(f"TRAINER.{method.group()}.CLASS_TOKEN_POSITION", "end") if movable else "end"
+            self.settings[f"TRAINER.{method.group()}.CLASS_TOKEN_POSITION"] = position
             self.layout = context_layout(length, position, rest if rest and take(tokenize(rest)) else "")
         self.classes = self.classes or [_class_name(suffix) for suffix in suffixes]
         return {f"prompt.blocks.{name}": block for name, block in blocks.items()}

@@ -21,7 +21,7 @@ from atprompt.console import progress, say, silenced
 from atprompt.engine import models
 from atprompt.engine.checkpoint import Checkpoint, under
 from atprompt.engine.feed import Feed, Loaded, features, frozen, needs_loaders, rebatch
-from atprompt.engine.folder import RunFolder
+from atprompt.engine.folder import OWN_MODEL, RunFolder
 from atprompt.engine.method import Batch, Method
 from atprompt.engine.monitor import Monitor
 from atprompt.engine.optim import Optimizer, learning_rate
@@ -48,6 +48,11 @@ class Trainer(host.TrainerX):
     def release_names(cls) -> list[str]:
         """What the authors' code calls this trainer."""
         return [f"{cls.__name__.removeprefix('ATP')}_ATP"] if cls.anchored else []
+
+    @classmethod
+    def transfer_settings(cls, source: Path) -> dict[str, Any]:
+        """For a method that trains again on each target of a transfer: what it takes from the source's run."""
+        return {}
 
     @classmethod
     def choose_settings(cls, cfg: CfgNode) -> None:
@@ -123,9 +128,8 @@ class Trainer(host.TrainerX):
         """What besides its settings makes a run this run."""
         digest = xxhash.xxh3_64(repr(self.dataset.classnames).encode())
         if self.loaded is None and self.learns:
-            self.feeds["train"].check_files()
             digest.update(self.feeds["train"].images.digests.tobytes() + self.feeds["train"].labels.tobytes())
-        model = self.loaded.digest() if self.loaded else "trained here"
+        model = self.loaded.digest() if self.loaded else OWN_MODEL
         return {"backbone weights": self.clip.fingerprint, "model": model, "training data": digest.hexdigest()}
 
     def check_task(self, eval_only: bool) -> None:
@@ -143,15 +147,23 @@ class Trainer(host.TrainerX):
             getattr(self.dataset, "trainable", True) or not self.learns,
             f"{dataset} has only test images. Train on its source, then use --eval-only --model-dir.",
         )
+        if self.learns and "test" in self.feeds:
+            both = {item.impath for item in self.feeds["test"].items} & {item.impath for item in self.dataset.train_x}
+            require(
+                not both,
+                f"{len(both):,} training images are test images too, such as {min(both, default='')}. "
+                f"If {dataset} has a split_fewshot folder, it was drawn from another split: move it away.",
+            )
         if (source := self._resumed_folder()) is not self.folder:
             require(source.last.is_file(), f"RESUME names {source.path}, which holds no checkpoint to resume from.")
             source.check(relevant(self.cfg), self.fingerprints())
 
     def claim(self) -> None:
         if not self.folder.lock.is_locked:
-            if not self.cfg.TEST.NO_TEST:
-                self.feeds[self.test_split].check_files()
-            self.folder.claim(relevant(self.cfg), self.fingerprints())
+            self.folder.claim(relevant(self.cfg), self.fingerprints(), self.test_stamp())
+
+    def test_stamp(self) -> str:
+        return "" if self.cfg.TEST.NO_TEST else self.feeds[self.test_split].stamp
 
     # Training
 
@@ -351,6 +363,7 @@ class Trainer(host.TrainerX):
             "seed": cfg.SEED,
             "backbone": cfg.MODEL.BACKBONE.NAME,
             "prompt": describe(self.model.layout),
+            "test_data": self.test_stamp(),
             "notes": getattr(self.dataset, "notes", {}),
         }
         self.results |= self.report()

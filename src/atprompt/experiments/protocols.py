@@ -14,7 +14,7 @@ from atprompt.config.resolve import resolve, transfer_source
 from atprompt.engine import models
 from atprompt.engine.folder import RunFolder
 from atprompt.engine.run import run
-from atprompt.errors import require
+from atprompt.errors import UserError, require
 
 SHOTS = 16
 STAGES = {  # the folders of a protocol's training run, and of its second test
@@ -42,8 +42,15 @@ class Job:
     def run(self, load_epoch: int | None = None, no_train: bool = False) -> dict[str, Any]:
         return run(self.config(), bool(self.model_dir), self.model_dir, load_epoch, no_train)
 
+    def has_data(self) -> bool:
+        try:
+            registry.dataset(self.settings["DATASET.NAME"]).locate(self.settings["DATASET.ROOT"])
+        except UserError:
+            return False
+        return True
+
     def is_finished(self) -> bool:
-        """Without loading CLIP or any data. A folder that holds a different run is refused."""
+        """By its settings alone, without loading CLIP or any data. A folder that holds a different run is refused."""
         folder = RunFolder(self.folder)
         if not folder.finished or (self.model_dir and not RunFolder(Path(self.model_dir)).finished):
             return False
@@ -87,7 +94,7 @@ class Cell:
         name = registry.trainer(self.trainer).__name__ + (f"@{self.variant}" if self.variant else "")
         first, *others = STAGES[self.protocol]
 
-        def job(stage: str, dataset: str, classes: str, model_dir: str = "") -> Job:
+        def job(stage: str, dataset: str, classes: str) -> Job:
             place = dataset if dataset == self.trained_on else f"{self.trained_on}-to-{dataset}"
             folder = output.absolute() / stage / place / f"shots_{self.shots}" / name / f"seed{self.seed}"
             settings = {
@@ -100,10 +107,19 @@ class Cell:
                 "SEED": self.seed,
                 "OUTPUT_DIR": str(folder),
             }
-            return Job(settings | dict(self.settings), model_dir)
+            return Job(settings | dict(self.settings))
 
         training = job(first, self.trained_on, {"base2new": "base", "search": "auto"}.get(self.protocol, "all"))
         if not others or (self.protocol == "transfer" and self.dataset == self.trained_on):
             return [training]
-        model_dir = str(training.folder) if registry.trainer(self.trainer).learns else ""
-        return [training, job(others[0], self.dataset, "new" if self.protocol == "base2new" else "all", model_dir)]
+        trainer, second = (
+            registry.trainer(self.trainer),
+            job(others[0], self.dataset, "new" if self.protocol == "base2new" else "all"),
+        )
+        if (
+            self.protocol == "transfer"
+            and registry.dataset(self.dataset).trainable
+            and (own := trainer.transfer_settings(training.folder))
+        ):
+            return [training, Job(own | second.settings)]
+        return [training, Job(second.settings, str(training.folder) if trainer.learns else "")]

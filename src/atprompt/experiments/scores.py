@@ -1,10 +1,13 @@
 """The numbers of a table: read from finished runs, and combined as the papers combine them."""
 
+import re
 from dataclasses import dataclass, field
+from itertools import count
 from pathlib import Path
 from statistics import fmean, pstdev, stdev
 from typing import Any
 
+from atprompt.engine.checkpoint import Checkpoint
 from atprompt.engine.folder import RunFolder, differences
 from atprompt.experiments.protocols import STAGES
 from atprompt.experiments.tables import Row, Table
@@ -60,13 +63,21 @@ def summarise(table: Table, measured: dict[str, dict[str, dict[int, float]]]) ->
     return scores
 
 
+def _belongs(run: RunFolder, training: RunFolder) -> bool:
+    """Whether `run` is finished, and tested no other model than the one that `training` holds now."""
+    if not run.finished or not run.record.is_file():
+        return False
+    tested = run.tested_model()
+    return not tested or (training.model.is_file() and tested == Checkpoint.read(training.model).digest())
+
+
 def finished_runs(output: Path, table: Table, row: Row, dataset: str) -> dict[int, list[dict[str, Any] | None]]:
     """By seed, the results in each of the cell's folders. A run with other settings counts as missing."""
     runs: dict[int, list[dict[str, Any] | None]] = {}
     for seed in table.seeds:
         folders = [RunFolder(output / parent / f"seed{seed}") for parent in row.folders.get(dataset, [])]
         if folders and not differences(folders[0].settings(), row.expected.get(dataset, {})):
-            runs[seed] = [read_json(folder.results) if folder.finished else None for folder in folders]
+            runs[seed] = [read_json(folder.results) if _belongs(folder, folders[0]) else None for folder in folders]
     return runs
 
 
@@ -93,32 +104,39 @@ def paired_gain(ours: Score, control: Score) -> tuple[float, float | None, int] 
     gains = [value - control.by_seed[seed] for seed, value in ours.by_seed.items() if seed in control.by_seed]
     if not gains or ours.datasets != control.datasets:
         return None
-    count = len(gains)
-    return fmean(gains), float(t.ppf(0.975, count - 1) * stdev(gains) / count**0.5) if count > 1 else None, count
+    n = len(gains)
+    return fmean(gains), float(t.ppf(0.975, n - 1) * stdev(gains) / n**0.5) if n > 1 else None, n
 
 
 def loose_tables(output: Path, known: list[Table]) -> list[Table]:
     """Tables for the runs that the scripts made, which no sweep lists."""
     listed = {parent for table in known for row in table.rows for parents in row.folders.values() for parent in parents}
-    tables = []
-    for protocol, stages in STAGES.items():
-        table = Table(f"other-{protocol}", f"Other runs: {protocol}", [], [], protocol, [])
-        rows: dict[str, Row] = {}
-        found = [
-            path.parent for stage in stages for path in sorted(output.glob(f"{stage}/*/shots_*/*/seed*/results.json"))
-        ]
-        for run in (run for run in found if str(run.parent.relative_to(output)) not in listed):
-            place, shots, name, seed = run.parts[-4:]
-            source, _, dataset = place.rpartition("-to-")
-            label = f"{name}, {shots.removeprefix('shots_')} shots" + (
-                f", from {source or dataset}" * (protocol == "transfer")
-            )
-            row = rows.setdefault(label, Row(name.partition("@")[0], label))
-            places = [source, place] if source else [place] * (2 if protocol == "base2new" else 1)
-            row.folders[dataset] = [f"{stage}/{where}/{shots}/{name}" for stage, where in zip(stages, places)]
-            table.datasets += [dataset] * (dataset not in table.datasets)
-            table.averaged += [dataset] * (dataset not in table.averaged and (protocol != "transfer" or bool(source)))
-            table.seeds = sorted({*table.seeds, int(seed.removeprefix("seed"))})
-        table.rows = list(rows.values())
-        tables += [table] * bool(rows)
-    return tables
+    tables = [Table(f"other-{protocol}", f"Other runs: {protocol}", [], [], protocol, []) for protocol in STAGES]
+    for table in tables:
+        for stage in STAGES[table.protocol]:
+            for run in (path.parent for path in sorted(output.glob(f"{stage}/*/shots_*/*/seed*/results.json"))):
+                if re.fullmatch(r"seed\d+", run.name) and str(run.parent.relative_to(output)) not in listed:
+                    _add_run(table, output, run)
+    return [table for table in tables if table.rows]
+
+
+def _add_run(table: Table, output: Path, run: Path) -> None:
+    """To the row of its trainer and shots. Seeds that were run with different settings get different rows."""
+    place, shots, name, seed = run.parts[-4:]
+    source, _, dataset = place.rpartition("-to-")
+    places = [source, place] if source else [place] * (2 if table.protocol == "base2new" else 1)
+    folders = [f"{stage}/{where}/{shots}/{name}" for stage, where in zip(STAGES[table.protocol], places)]
+    settings = {key: value for key, value in RunFolder(output / folders[0] / seed).settings().items() if key != "SEED"}
+    title = f"{name}, {shots.removeprefix('shots_')} shots" + f", from {source or dataset}" * (
+        table.protocol == "transfer"
+    )
+    for number in count(1):
+        label = title if number == 1 else f"{title}, other settings ({number})"
+        if not (row := next((row for row in table.rows if row.label == label), None)):
+            table.rows.append(row := Row(name.partition("@")[0], label))
+        if not differences(row.expected.setdefault(dataset, settings), settings):
+            row.folders[dataset] = folders
+            break
+    table.datasets += [dataset] * (dataset not in table.datasets)
+    table.averaged += [dataset] * (dataset not in table.averaged and (table.protocol != "transfer" or bool(source)))
+    table.seeds = sorted({*table.seeds, int(seed.removeprefix("seed"))})

@@ -30,9 +30,11 @@ def run_job(job: Job) -> Outcome:
     started = time.monotonic()
     try:
         with _ONE_AT_A_TIME, silenced(bars=True):
-            if job.is_finished():
+            finished = job.is_finished()
+            if not finished or job.has_data():  # a finished run only compares its data and weights with these
+                results = job.run()
+            if finished:
                 return Outcome(job.folder, "finished already")
-            results = job.run()
     except Exception as error:  # one run's failure, of any kind, must not stop the others
         if not isinstance(error, UserError | OSError):
             traceback.print_exc()
@@ -42,12 +44,17 @@ def run_job(job: Job) -> Outcome:
     return Outcome(job.folder, f"{accuracy}in {time.monotonic() - started:.1f} s")
 
 
-def run_group(jobs: list[Job]) -> list[Outcome]:
-    return [run_job(job) for job in jobs]
-
-
 def run_here(groups: list[list[Job]]) -> Iterator[Outcome]:
-    return (run_job(job) for group in groups for job in group)
+    failed: set[Path] = set()
+    for job in (job for group in groups for job in group):
+        orphan = Path(job.model_dir) in failed
+        outcome = Outcome(job.folder, "its training run failed", failed=True) if orphan else run_job(job)
+        failed |= {job.folder} if outcome.failed else set()
+        yield outcome
+
+
+def run_group(jobs: list[Job]) -> list[Outcome]:
+    return list(run_here([jobs]))
 
 
 def run_all(groups: list[list[Job]], output: Path, runner: Runner = run_here) -> list[Outcome]:
@@ -69,11 +76,7 @@ def preview(groups: list[list[Job]], output: Path, root: str) -> None:
             state = "finished" if job.is_finished() else "to run"
         say(f"{state:9}{job.folder.relative_to(output.absolute())}")
     say(f"{len(jobs):,} runs")
-    missing = []
-    for name in dict.fromkeys(job.settings["DATASET.NAME"] for job in jobs):
-        try:
-            registry.dataset(name).locate(root)
-        except UserError:
-            missing.append(registry.dataset(name).id)
+    one_of_each = {registry.dataset(job.settings["DATASET.NAME"]).id: job for job in jobs}
+    missing = [name for name, job in one_of_each.items() if not job.has_data()]
     if missing:
         say(f"Missing data. Get it with: atprompt data download {' '.join(missing)} --root {root or 'DIR'}")

@@ -56,8 +56,10 @@ def read_photo(source: ImageLike) -> Image.Image:
         image = ImageOps.exif_transpose(stored)
         if image.mode.startswith(("I", "F")):
             values = np.nan_to_num(np.asarray(image, np.float32))
-            white = 1 if image.mode == "F" and values.max() <= 1 else 255 if image.mode == "F" else 65535
-            image = Image.fromarray((values * (255 / max(white, values.max()))).round().clip(0).astype(np.uint8))
+            # 16-bit files have a known white. For 32-bit ones it is the least usual one that fits.
+            whites = [65535] if image.mode.startswith("I;16") else [1, 255, 65535]
+            white = next((white for white in whites if values.max() <= white), values.max())
+            image = Image.fromarray((values * (255 / white)).round().clip(0).astype(np.uint8))
         if image.has_transparency_data:
             image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
         return image if image.mode == "RGB" else image.convert("RGB")

@@ -74,6 +74,7 @@ def attribute_layout(
     require(all(map(tokenize, attributes)), f"An attribute in {attributes} is blank. Remove it.")
     require(position == "end" or placement == "interval", f"Placement {placement} needs the class position 'end'.")
     require(words or placement == "interval", f"Placement {placement} moves the words that the control leaves out.")
+    require(position != "middle" or len(attributes) > 1, "The class position 'middle' needs two attributes or more.")
     blocks = [soft(f"att{k + 1}", attribute_length) for k in range(len(attributes))]
     anchors: Layout = [Anchor(word) for word in attributes]
     context = soft(CONTEXT, length)
