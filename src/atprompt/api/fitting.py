@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 import xxhash
+from filelock import FileLock, Timeout
 
 from atprompt import registry
 from atprompt.api.classifier import Classifier, PathLike, resolve_device
@@ -24,7 +25,7 @@ from atprompt.engine.feed import features, frozen
 from atprompt.engine.folder import RunFolder
 from atprompt.engine.method import unit
 from atprompt.engine.trainer import Trainer
-from atprompt.errors import require
+from atprompt.errors import UserError, require
 from atprompt.experiments.planning import applicable
 from atprompt.files import write_json
 from atprompt.formats import printable
