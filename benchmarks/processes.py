@@ -169,7 +169,11 @@ def classifier(work, options):
                 [[*BASELINE, "predict", images, *settings]] * compared,
             )
             yield row(
-                work, f"`predict`, {count:,} images, {classes:,} classes", lambda _, c=command: [c], plain, warm=False
+                work,
+                f"`predict`, {count:,} image{'s' * (count > 1)}, {classes:,} classes",
+                lambda _, c=command: [c],
+                plain,
+                warm=False,
             )
 
 

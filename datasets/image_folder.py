@@ -9,7 +9,7 @@ from yacs.config import CfgNode
 from atprompt.data.dataset import Dataset
 from atprompt.data.download import Part
 from atprompt.data.items import Item, Splits, by_label, draw_shots
-from atprompt.data.user_files import read_labelled
+from atprompt.data.labelled import read_labelled
 from atprompt.errors import require
 from atprompt.images.reading import read_photo
 

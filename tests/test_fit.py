@@ -15,7 +15,8 @@ from safetensors.torch import load_file
 from sklearn.metrics import precision_score, recall_score
 
 import atprompt
-from atprompt.data.user_files import read_class_list, read_labelled
+from atprompt.data.labelled import read_labelled
+from atprompt.data.spreadsheets import read_class_list
 from atprompt.engine.trainer import Trainer
 from atprompt.experiments.planning import applicable
 from atprompt.trainers.blend import discriminant
@@ -138,7 +139,7 @@ def test_ambiguous_class_lists(tmp_path, name, text, message):
 
 
 def test_too_many_classes_are_refused(photos, monkeypatch):
-    monkeypatch.setattr("atprompt.data.user_files.MAX_CLASSES", 3)
+    monkeypatch.setattr("atprompt.data.class_names.MAX_CLASSES", 3)
     with pytest.raises(atprompt.UserError, match="the limit is 3"):
         atprompt.fit(photos)
 

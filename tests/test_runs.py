@@ -160,6 +160,8 @@ def test_bad_images_are_named(train, data, tmp_path):
     settings, image = {"DATASET.ROOT": tmp_path, "DATASET.NUM_SHOTS": -1}, tmp_path / "eurosat/2750/1/3.jpg"
     image.write_bytes(image.read_bytes()[:700])
     train("CoOp", **settings, fails=f"Cannot read the image {image}")
+    shutil.copy(image.with_name("4.jpg"), image)
+    train("CoOp", **settings)
     (tmp_path / "eurosat/2750/2/9.jpg").unlink()
     train("CoOp", **settings, OUTPUT_DIR=tmp_path / "other", fails="2750/2/9.jpg")
     assert not (tmp_path / "other").exists()

@@ -153,9 +153,9 @@ class AttributeSearch(Trainer):
             drawn = mix(keys, self.cfg.SEED, self.epoch, step).argsort()[: self.model.options.VAL_BATCH_SIZE]
             yield batch | {"val": upload(drawn, self.device)}
 
-    def update(self, batch: Batch) -> dict[str, Tensor]:
+    def forward_backward(self, batch: Batch) -> dict[str, Tensor]:
         """SGD on the prompts with training images, then Adam on the weights with validation images (Eq. 9 and 10)."""
-        losses, model = super().update(batch), self.model
+        losses, model = super().forward_backward(batch), self.model
         with torch.no_grad():
             features = model.features_by_candidate(model.classes)
         logits = model.logits(self.val_features[batch["val"]], model.mixed(features))

@@ -15,7 +15,9 @@ from torch import Tensor
 from atprompt import registry
 from atprompt.api.evaluation import Evaluation
 from atprompt.clip.backbone import pick_device
-from atprompt.data.user_files import check_names, expand, read_labelled
+from atprompt.data.class_names import check_names
+from atprompt.data.folders import expand
+from atprompt.data.labelled import read_labelled
 from atprompt.engine import models
 from atprompt.engine.checkpoint import Checkpoint
 from atprompt.engine.feed import CHUNK

@@ -63,7 +63,11 @@ class Evaluation:
             ]
             for row in (scores[c] for c in shown)
         ]
-        notes = [f"These are the {len(shown)} most confused of {len(scores):,} classes."] * (len(shown) < len(scores))
+        notes = (
+            [f"These are the {len(shown)} most confused of {len(scores):,} classes."]
+            if len(shown) < len(scores)
+            else []
+        )
         return Sheet(title, ["Class", "Images", "Precision", "Recall"], rows, notes)
 
     def draw(self, path: str | Path) -> None:

@@ -18,8 +18,9 @@ from atprompt.api.evaluation import Evaluation
 from atprompt.config.merge import merge
 from atprompt.config.tree import convert
 from atprompt.console import progress, silenced
+from atprompt.data.folders import UNFINISHED
 from atprompt.data.items import visible
-from atprompt.data.user_files import UNFINISHED, read_labelled
+from atprompt.data.labelled import read_labelled
 from atprompt.engine import models
 from atprompt.engine.feed import features, frozen
 from atprompt.engine.folder import RunFolder

@@ -31,7 +31,8 @@ def _add_model(parser: ArgumentParser) -> None:
 
 
 def _classes(args: Namespace) -> list[str] | None:
-    from atprompt.data.user_files import is_image, read_class_list
+    from atprompt.data.folders import is_image
+    from atprompt.data.spreadsheets import read_class_list
 
     require(not (args.classes and args.classes_file), "Give either --classes or --classes-file.")
     for name in args.classes or []:
@@ -79,10 +80,8 @@ def fit(args: Namespace) -> None:
         print(f"{classifier.evaluation}\nConfusion matrix: {Path(args.output, 'confusion.png')}")
     elif args.hold_out:
         print("There are too few images to hold any out, so accuracy was not measured. That takes five in a class.")
-    print(
-        f"Trained on {classifier.checkpoint.notes['images']:,} images. Saved {classifier} in {args.output}"
-        + f", with the attributes {', '.join(classifier.attributes)}" * bool(classifier.attributes)
-    )
+    words = f", with the attributes {', '.join(classifier.attributes)}" if classifier.attributes else ""
+    print(f"Trained on {classifier.checkpoint.notes['images']:,} images{words}. Saved {classifier} in {args.output}")
 
 
 def predict_arguments(parser: ArgumentParser) -> None:

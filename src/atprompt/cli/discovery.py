@@ -77,7 +77,8 @@ def attributes_arguments(parser: ArgumentParser) -> None:
 
 
 def attributes(args: Namespace) -> None:
-    from atprompt.data.user_files import check_names, read_class_list
+    from atprompt.data.class_names import check_names
+    from atprompt.data.spreadsheets import read_class_list
     from atprompt.files import read_json
 
     given = sum(map(bool, (args.dataset, args.classes, args.classes_file)))
@@ -136,8 +137,8 @@ def search(args: Namespace) -> None:
         "--train takes a trainer with attributes, such as ATPCoOp.",
     )
     for_search, for_training = (applicable(name, settings) if name else {} for name in (SEARCH, args.train))
-    for key in settings.keys() - for_search.keys() - for_training.keys():
-        require(False, f"{key} has no effect on these trainers. Remove it.")
+    for key in settings:
+        require(key in for_search or key in for_training, f"{key} has no effect on these trainers. Remove it.")
     require(
         not any(key.startswith("TRAINER.ATPROMPT.ATTRIBUTES") for key in settings),
         "The search chooses the attributes. Give --bases.",

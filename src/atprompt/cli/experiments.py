@@ -40,7 +40,8 @@ def _execute(table: "Table", args: Namespace) -> int:
 
     require(not (args.workers and args.scheduler), "Give either --workers or --scheduler.")
     table.overrides = run_settings(args)
-    table.name += f"@{planning.slug(table.overrides)}" * bool(table.overrides)
+    if table.overrides:
+        table.name += f"@{planning.slug(table.overrides)}"
     if table.protocol == "transfer":
         table.source = registry.dataset(table.source or transfer_source()).id
     if args.controls:

@@ -15,7 +15,7 @@ from yacs.config import CfgNode
 
 from atprompt import host
 from atprompt.engine.method import Batch, Method
-from atprompt.errors import require
+from atprompt.errors import UserError, require
 from atprompt.images.crops import Crop, mix
 from atprompt.images.features import frozen_features
 from atprompt.images.reading import read_plain
@@ -38,8 +38,8 @@ def needs_loaders(cfg: CfgNode, wrapper: type | None) -> str:
         require(name not in BROKEN_TRANSFORMS, f"Dassl's transform {name} fails on current NumPy. Use randaugment2.")
     reasons = [f"the transform {name}" for name in transforms if name not in FAST_TRANSFORMS]
     reasons += [f"training without {name}" for name in ("random_resized_crop", "normalize") if name not in transforms]
-    reasons += [f"the sampler {loader.TRAIN_X.SAMPLER}"] * (loader.TRAIN_X.SAMPLER != "RandomSampler")
-    reasons += [f"the test sampler {loader.TEST.SAMPLER}"] * (loader.TEST.SAMPLER != "SequentialSampler")
+    samplers = [(loader.TRAIN_X.SAMPLER, "RandomSampler"), (loader.TEST.SAMPLER, "SequentialSampler")]
+    reasons += [f"the sampler {sampler}" for sampler, usual in samplers if sampler != usual]
     reasons += [f"the wrapper {wrapper.__name__}"] if wrapper else []
     reason = ", ".join(reasons)
     require(host.IS_DASSL or not reason, f"The built-in host cannot do {reason}. Put Dassl on PYTHONPATH for that.")
@@ -90,11 +90,11 @@ class Feed:
                 digest.update(ascii((os.path.basename(item.impath), os.stat(item.impath).st_size, item.label)).encode())
             except OSError:
                 missing.append(item.impath)
-        require(
-            not missing,
-            f"{len(missing):,} of {len(self):,} images are missing, such as {missing[:1] and missing[0]}. "
-            "Restore them; `atprompt data check` shows what a dataset lacks.",
-        )
+        if missing:
+            raise UserError(
+                f"{len(missing):,} of {len(self):,} images are missing, such as {missing[0]}. "
+                "Restore them; `atprompt data check` shows what a dataset lacks."
+            )
         return digest.hexdigest()
 
     def steps(self, batch_size: int) -> int:
@@ -125,6 +125,27 @@ class Feed:
             for item in self.items:  # Dassl's error does not name the file; ours does
                 read_plain(item.impath)
             raise
+
+
+def split_feeds(cfg: CfgNode, manager: Any, device: torch.device, use_loaders: bool) -> dict[str, Feed]:
+    """A feed for each split that the DataManager's dataset has.
+
+    A validation split that shares images with the test split, as CoOp's ImageNet does, counts as absent.
+    """
+    data = manager.dataset
+    test = data.test if getattr(data, "has_test", True) else []
+    tested = {item.impath for item in test}
+    val = [] if any(item.impath in tested for item in data.val or []) else data.val
+    splits = {
+        "train": (data.train_x, manager.train_loader_x),
+        "val": (val, manager.val_loader),
+        "test": (test, manager.test_loader),
+    }
+    return {
+        split: Feed(cfg, items, device, data, loader if use_loaders else None, keep=split != "test")
+        for split, (items, loader) in splits.items()
+        if items
+    }
 
 
 @torch.no_grad()

@@ -68,10 +68,16 @@ class RunFolder:
         if self.record.is_file():
             record = read_json(self.record)
             found = differences(record["settings"], settings)
-            found += [f"not the same {name}" for name, value in inputs.items() if record["inputs"].get(name) != value]
+            if self.finished or self.last.is_file():  # until then, mending a bad image loses nothing
+                found += [
+                    f"not the same {name}" for name, value in inputs.items() if record["inputs"].get(name) != value
+                ]
         elif self.finished or self.model.exists() or any(self.path.glob("*/model*.pth.tar*")):
             found = ["another program wrote it"]
-        require(not found, f"{self.path} holds a different run ({'; '.join(found[:3])}). Choose another output folder.")
+        require(
+            not found,
+            f"{self.path} holds a different run ({'; '.join(found[:3])}). Choose another output folder, or remove it.",
+        )
 
     def claim(self, settings: dict[str, Any], inputs: dict[str, str], test_data: str) -> None:
         """Take the folder for this process, until `release` or its end.
@@ -91,7 +97,7 @@ class RunFolder:
         self.check(settings, inputs)
         for abandoned in [*self.path.glob(".*.partial"), *self.last.parent.glob(".*.partial")]:
             abandoned.unlink()
-        if not self.record.is_file():
+        if not (self.finished or self.last.is_file()):
             write(self.path / "config.yaml", yaml.safe_dump(nest(settings), allow_unicode=True))
             write_json(self.record, {"settings": settings, "inputs": inputs})
 

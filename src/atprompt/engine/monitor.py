@@ -3,7 +3,11 @@
 import time
 from datetime import timedelta
 from pathlib import Path
+from typing import Any
 
+from tensorboard.compat.proto.event_pb2 import Event, SessionLog
+from tensorboard.compat.proto.summary_pb2 import Summary
+from tensorboard.summary.writer.record_writer import RecordWriter
 from torch import Tensor
 
 from atprompt.console import progress, say
@@ -14,11 +18,15 @@ class Monitor:
     """Values stay on the device between reports, so that the steps in between never wait for it."""
 
     def __init__(self, folder: Path, first_epoch: int, epochs: int, steps: int, every: int) -> None:
-        from torch.utils.tensorboard import SummaryWriter
-
         self.epochs, self.steps, self.every = epochs, steps, every
         self.done = self.first = first_epoch * steps
-        self.writer = SummaryWriter(str(folder), purge_step=self.first or None)
+        folder.mkdir(exist_ok=True)
+        # Written in this thread, unlike SummaryWriter's, so that a full disk is an error and not a stall.
+        self.writer = RecordWriter((folder / f"events.out.tfevents.{time.time_ns()}").open("wb", buffering=0))
+        self._event(file_version="brain.Event:2")
+        self._event(
+            step=self.first, session_log=SessionLog(status=SessionLog.START)
+        )  # drops a broken run's later steps
         self.bar = progress("Training", epochs * steps, self.first)
         self.started = time.monotonic()
 
@@ -42,8 +50,11 @@ class Monitor:
         self.write("train", means | {"lr": rate}, self.done - 1)
 
     def write(self, group: str, scalars: dict[str, float], step: int) -> None:
-        for name, value in scalars.items():
-            self.writer.add_scalar(f"{group}/{name}", value, step)
+        values = [Summary.Value(tag=f"{group}/{name}", simple_value=value) for name, value in scalars.items()]
+        self._event(step=step, summary=Summary(value=values))
+
+    def _event(self, **fields: Any) -> None:
+        self.writer.write(Event(wall_time=time.time(), **fields).SerializeToString())
 
     def close(self) -> None:
         self.bar.close()

@@ -120,49 +120,48 @@ class Release:
         blocks = {f"att{k}": self[f"ctx_att{k}"] for k in range(1, self.attributes + 1)} | {CONTEXT: self[key]}
         for name, block in blocks.items():
             require(block.ndim in (2, 3), f"{self.path} has a misshapen tensor for {name}: {tuple(block.shape)}.")
-        length = blocks[CONTEXT].shape[-2]
-        self.settings |= {method.length_key(): length}
-        suffixes = [row[: row.index(tokenizer().eot_token_id)] for row in self._tokens("token_suffix")]
-        if "token_suffix" in self.state:
-            used = 1 + sum(block.shape[-2] + 1 for block in blocks.values()) - 1 + self["token_suffix"].shape[1]
+        lengths = {name: block.shape[-2] for name, block in blocks.items()}
+        self.suffixes = [row[: row.index(tokenizer().eot_token_id)] for row in self._tokens("token_suffix")]
+        if self.suffixes:  # before them stand the start of text, the soft blocks, and a word after all but the last
+            used = sum(lengths.values()) + len(lengths) + self["token_suffix"].shape[1]
             require(used == len(self.clip.positions), f"{self.path} has soft tokens that do not fit its prompt.")
 
-        def take(tokens: tuple[int, ...]) -> bool:
-            """Remove `tokens` from the front of the class suffixes, if all have them."""
-            if found := bool(suffixes) and all(
-                tuple(s[: len(tokens)]) == tokens and len(s) > len(tokens) + 1 for s in suffixes
-            ):
-                suffixes[:] = [suffix[len(tokens) :] for suffix in suffixes]
-            return found
-
+        position_key = f"TRAINER.{method.group()}.CLASS_TOKEN_POSITION"
+        position = self.recall(position_key, "end") if movable and not self.attributes else "end"
+        self.settings |= {method.length_key(): lengths[CONTEXT], position_key: position}
         if self.attributes:
-            words = []
-            for k in range(1, self.attributes + 1):
-                token = self._tokens(f"token_middle{k}")[0][0]
-                words.append(word := tokenizer().decode([token]).strip())
-                self.layout += [
-                    *soft(f"att{k}", len(blocks[f"att{k}"])),
-                    Anchor(word) if tokenize(word) == (token,) else Token(token),
-                ]
-            self.layout += soft(CONTEXT, length)
-            while take(placeholder := tokenize("X")):  # left behind by attributes of several tokens
-                self.layout.append(Token(*placeholder))
-            self.layout.append(Text("{}."))
-            whole = not any(isinstance(segment, Token) for segment in self.layout)
-            self.settings |= {"TRAINER.ATPROMPT.ATTRIBUTES": words} if whole else {}
-            self.settings |= {
-                f"TRAINER.{method.group()}.CLASS_TOKEN_POSITION": "end",
-                "TRAINER.ATPROMPT.N_ATT": len(blocks["att1"]),
-                "TRAINER.ATPROMPT.PLACEMENT": "release",
-            }
+            self.layout = self._anchored_layout(lengths)
         else:
             phrase = self.known.get(method.init_key(), self.logged.get(method.init_key(), PHRASE))
-            rest = " ".join(phrase.replace("_", " ").split()[length:])
-            position = self.recall(f"TRAINER.{method.group()}.CLASS_TOKEN_POSITION", "end") if movable else "end"
-            self.settings[f"TRAINER.{method.group()}.CLASS_TOKEN_POSITION"] = position
-            self.layout = context_layout(length, position, rest if rest and take(tokenize(rest)) else "")
-        self.classes = self.classes or [_class_name(suffix) for suffix in suffixes]
+            rest = " ".join(phrase.replace("_", " ").split()[lengths[CONTEXT] :])
+            self.layout = context_layout(lengths[CONTEXT], position, rest if rest and self._take(rest) else "")
+        self.classes = self.classes or [_class_name(suffix) for suffix in self.suffixes]
         return {f"prompt.blocks.{name}": block for name, block in blocks.items()}
+
+    def _anchored_layout(self, lengths: dict[str, int]) -> Layout:
+        layout: Layout = []
+        for k in range(1, self.attributes + 1):
+            token = self._tokens(f"token_middle{k}")[0][0]
+            word = tokenizer().decode([token]).strip()
+            layout += [
+                *soft(f"att{k}", lengths[f"att{k}"]),
+                Anchor(word) if tokenize(word) == (token,) else Token(token),
+            ]
+        layout += soft(CONTEXT, lengths[CONTEXT])
+        while self._take("X"):  # placeholders, left behind by attributes of several tokens
+            layout.append(Token(*tokenize("X")))
+        self.settings |= {"TRAINER.ATPROMPT.N_ATT": lengths["att1"], "TRAINER.ATPROMPT.PLACEMENT": "release"}
+        if not any(isinstance(segment, Token) for segment in layout):  # otherwise the file has lost the whole words
+            self.settings["TRAINER.ATPROMPT.ATTRIBUTES"] = [s.word for s in layout if isinstance(s, Anchor)]
+        return [*layout, Text("{}.")]
+
+    def _take(self, words: str) -> bool:
+        """Remove `words` from the front of the classes' suffixes, if all have them before a name."""
+        tokens = list(tokenize(words))
+        found = bool(self.suffixes) and all(s[: len(tokens)] == tokens and s[len(tokens) + 1 :] for s in self.suffixes)
+        if found:
+            self.suffixes = [suffix[len(tokens) :] for suffix in self.suffixes]
+        return found
 
     def _tokens(self, key: str) -> list[list[int]]:
         """The vocabulary entries whose embeddings a buffer (classes, tokens, width) holds."""

@@ -20,7 +20,7 @@ from atprompt.config.resolve import resolve
 from atprompt.console import progress, say, silenced
 from atprompt.engine import models
 from atprompt.engine.checkpoint import Checkpoint, under
-from atprompt.engine.feed import Feed, Loaded, features, frozen, needs_loaders, rebatch
+from atprompt.engine.feed import Loaded, features, frozen, needs_loaders, rebatch, split_feeds
 from atprompt.engine.folder import OWN_MODEL, RunFolder
 from atprompt.engine.method import Batch, Method
 from atprompt.engine.monitor import Monitor
@@ -82,30 +82,17 @@ class Trainer(host.TrainerX):
         self.val_loader, self.test_loader = dm.val_loader, dm.test_loader
         self.num_classes, self.lab2cname, self.dataset = dm.num_classes, dm.lab2cname, dm.dataset
 
-        data = self.dataset
-        test = data.test if getattr(data, "has_test", True) else []
-        tested = {item.impath for item in test}
-        val = [] if any(item.impath in tested for item in data.val or []) else data.val  # CoOp's ImageNet aliases them
-        splits = {
-            "train": (data.train_x, dm.train_loader_x),
-            "val": (val, dm.val_loader),
-            "test": (test, dm.test_loader),
-        }
-        self.feeds = {
-            split: Feed(cfg, items, self.device, data, loader if reason else None, keep=split != "test")
-            for split, (items, loader) in splits.items()
-            if items
-        }
+        self.feeds = split_feeds(cfg, dm, self.device, use_loaders=bool(reason))
         wants_val = cfg.TEST.SPLIT == "val" or cfg.TEST.FINAL_MODEL == "best_val"
         require(
-            val or not wants_val,
+            "val" in self.feeds or not wants_val,
             f"{cfg.DATASET.NAME} has no validation images apart from its test set. Use last_step on the test split.",
         )
         sizes = ", ".join(f"{len(feed):,} {split}" for split, feed in self.feeds.items())
         say(f"Dataset: {cfg.DATASET.NAME}, {self.num_classes:,} classes, images: {sizes}")
         if reason:
             say(f"Images go through Dassl's loaders, for {reason}")
-        for note in getattr(data, "notes", {}).values():
+        for note in getattr(self.dataset, "notes", {}).values():
             say(f"Note: {note}")
 
     def build_model(self) -> None:
@@ -190,7 +177,7 @@ class Trainer(host.TrainerX):
             self._resume(Checkpoint.read(state))
         trained = sum(parameter.numel() for parameter in self.model.parameters())
         say(f"Prompt: {describe(self.model.layout)}\nTrained parameters: {trained:,}")
-        self.step = Step(self.update, self.device)
+        self.step = Step(self.forward_backward, self.device)
         counts = (self.start_epoch, self.max_epoch, self.num_batches, self.cfg.TRAIN.PRINT_FREQ)
         self.monitor = Monitor(self.folder.path / "tensorboard", *counts)
 
@@ -205,10 +192,13 @@ class Trainer(host.TrainerX):
     def before_epoch(self) -> None:
         self.optimizers[0].set_epoch(self.epoch, self.max_epoch)
 
+    def get_current_lr(self) -> float:
+        return learning_rate(self.cfg.OPTIM, self.cfg.OPTIM.LR, self.epoch, self.max_epoch)
+
     def run_epoch(self) -> None:
         assert self.monitor
         self.model.train()
-        rate = learning_rate(self.cfg.OPTIM, self.cfg.OPTIM.LR, self.epoch, self.max_epoch)
+        rate = self.get_current_lr()
         for batch in islice(self.batches(), self.num_batches):
             values = self.step(batch)
             self.monitor.add(self.step.names, values, rate)
@@ -222,7 +212,8 @@ class Trainer(host.TrainerX):
         images = views.pixels(self.model.preprocess) if self.model.prompts_images else frozen(self.model, views)
         return {"images": images, "labels": self.feeds["train"].labels_of(views)}
 
-    def update(self, batch: Batch) -> dict[str, Tensor]:
+    def forward_backward(self, batch: Batch) -> dict[str, Tensor]:
+        """One update. On a GPU it is recorded once and then replayed."""
         losses = self.model.losses(batch)
         self.optimizers[0].descend(losses["loss"], self.model.loss_scale)
         return losses
@@ -257,11 +248,11 @@ class Trainer(host.TrainerX):
         """Change the model after its last epoch, before it is saved and tested."""
 
     def close(self) -> None:
-        if self.monitor:
-            self.monitor.close()
-        self.monitor = None
-        vars(self).pop("step", None)  # its graph holds device memory
         self.folder.release()
+        vars(self).pop("step", None)  # its graph holds device memory
+        monitor, self.monitor = self.monitor, None
+        if monitor:
+            monitor.close()
 
     # Checkpoints
 
@@ -343,9 +334,7 @@ class Trainer(host.TrainerX):
         require(finite, "The model's logits are not finite. Train with a lower OPTIM.LR, or set PREC to fp32.")
         scores = {name: float(value) for name, value in self.evaluator.evaluate().items()}
         if self.monitor:
-            self.monitor.write(
-                split, scores, self.max_epoch * self.num_batches if split == "test" else self.monitor.done
-            )
+            self.monitor.write(split, scores, self.monitor.done)
         return scores | {"total": len(feed)}
 
     def report(self) -> dict[str, Any]:

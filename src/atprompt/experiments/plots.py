@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from atprompt import charts
-from atprompt.experiments.scores import AVERAGE, Scores, metrics
+from atprompt.experiments.scores import Scores, metrics
 from atprompt.experiments.tables import Table
 
 
@@ -33,13 +33,9 @@ def gains(path: Path, found: list[Gain], title: str) -> None:
         axes.legend()
 
 
-def curves(path: Path, table: Table, scores: dict[str, Scores]) -> None:
+def curves(path: Path, table: Table, datasets: list[str], scores: dict[str, Scores]) -> None:
     """A panel per dataset: each series' scores along the table's axis, such as shots or soft length."""
-    panels = [
-        name
-        for name in [*table.datasets, *[AVERAGE] * (len(table.averaged) > 1)]
-        if any(s.get(name) for s in scores.values())
-    ]
+    panels = [name for name in datasets if any(row.get(name) for row in scores.values())]
     if not panels:
         return
     columns, rows = min(4, len(panels)), [row for row in table.rows if row.x is not None]

@@ -23,7 +23,7 @@ class Report:
         read = {row.label: read_scores(output, table, row) for row in table.rows}
         self.scores = {name: scores for name, (scores, _) in read.items()}
         self.data_notes = sorted({note for _, notes in read.values() for note in notes})
-        self.average = [AVERAGE] * (len(table.averaged) > 1)
+        self.average = [AVERAGE] if len(table.averaged) > 1 else []
 
     def score(self, row: Row, dataset: str, metric: str) -> Score | None:
         return self.scores[row.label].get(dataset, {}).get(metric)
@@ -49,8 +49,9 @@ class Report:
                 + ("" if score.deviation is None else f" ± {score.deviation:.2f}")
                 + f" ({len(score.by_seed)})"
             )
-            ours += f" partial: {len(score.datasets)} of {len(self.table.averaged)} datasets" * self.is_partial(score)
-        quoted = "" if paper is None else f"{paper:.2f}" + "†" * bool(self.flag(row, dataset, metric))
+            if self.is_partial(score):
+                ours += f" partial: {len(score.datasets)} of {len(self.table.averaged)} datasets"
+        quoted = "" if paper is None else f"{paper:.2f}{'†' if self.flag(row, dataset, metric) else ''}"
         return [ours, quoted, "" if difference is None else f"{difference:+.2f}"]
 
     def main(self, brief: bool = False) -> Sheet:
@@ -59,7 +60,9 @@ class Report:
         rows = [row for row in table.rows if not brief or any(self.scores[row.label].values())]
         datasets = [name for name in table.datasets if not brief or any(self.scores[r.label].get(name) for r in rows)]
         average = self.average if len(datasets) > 1 else []
-        notes = ["Measured: mean ± deviation (seeds)." + " Paper: as printed. Δ: measured minus printed." * (shown > 1)]
+        notes = ["Measured: mean ± deviation (seeds)."]
+        if shown > 1:
+            notes[0] += " Paper: as printed. Δ: measured minus printed."
         if len(self.metrics) > 1:
             whole = table.average_only and not brief and set(datasets) == set(table.averaged)
             datasets = average + ([] if whole else datasets)
@@ -80,7 +83,8 @@ class Report:
                 cells = [self.cell(row, name, self.metrics[0]) for name in datasets]
                 for kind, texts in zip(["measured", "paper", "Δ"][: 3 if row.quoted else 1], zip(*cells)):
                     lines.append([row.label, kind, *texts])
-            notes += [f"The average leaves out the source, {table.source}."] * bool(table.source and average)
+            if table.source and average:
+                notes.append(f"The average leaves out the source, {table.source}.")
         for row, name, metric in product(rows, datasets, self.metrics):
             if flag := self.flag(row, name, metric):
                 notes.append(f"† The paper's {row.label} on {name} is inconsistent: {flag}.")
@@ -88,7 +92,7 @@ class Report:
 
     def caveats(self) -> list[str]:
         changed = ", ".join(f"{key} {value}" for key, value in self.table.overrides.items())
-        return [f"Run with {changed}."] * bool(changed) + [f"Data: {note}." for note in self.data_notes]
+        return ([f"Run with {changed}."] if changed else []) + [f"Data: {note}." for note in self.data_notes]
 
     def long(self) -> Sheet:
         """A line per cell, for other programs."""
@@ -130,7 +134,7 @@ class Report:
             if row := by_label.get(f"ATP{baseline.label}" if over_hosts else baseline.control_of):
                 ours, theirs = (self.score(each, name, self.metrics[-1]) for each in (row, baseline))
                 if ours and theirs and (gain := paired_gain(ours, theirs)):
-                    found.append(plots.Gain(row.label, name + " (partial)" * self.is_partial(ours), *gain))
+                    found.append(plots.Gain(row.label, f"{name} (partial)" if self.is_partial(ours) else name, *gain))
         return found
 
     def searches(self, row: Row, dataset: str) -> list[dict[str, Any]]:
@@ -181,7 +185,7 @@ class Report:
         gains = Sheet(
             title, ["Method", "Dataset", "Gain", "95% interval", "Seeds"], lines, ["Paired by seed, with Student's t."]
         )
-        return [self.main(brief), *[gains] * bool(lines)]
+        return [self.main(brief), gains] if lines else [self.main(brief)]
 
     def write(self) -> None:
         """Into `report/`: Markdown, LaTeX, CSV and charts."""
@@ -199,4 +203,4 @@ class Report:
                 folder / f"{name}-gain.png", gains, f"Gain in {HEADINGS[self.metrics[-1]]} over the host method"
             )
         if self.table.axis:
-            plots.curves(folder / f"{name}-curves.png", self.table, self.scores)
+            plots.curves(folder / f"{name}-curves.png", self.table, self.table.datasets + self.average, self.scores)

@@ -127,9 +127,9 @@ def _add_run(table: Table, output: Path, run: Path) -> None:
     places = [source, place] if source else [place] * (2 if table.protocol == "base2new" else 1)
     folders = [f"{stage}/{where}/{shots}/{name}" for stage, where in zip(STAGES[table.protocol], places)]
     settings = {key: value for key, value in RunFolder(output / folders[0] / seed).settings().items() if key != "SEED"}
-    title = f"{name}, {shots.removeprefix('shots_')} shots" + f", from {source or dataset}" * (
-        table.protocol == "transfer"
-    )
+    title = f"{name}, {shots.removeprefix('shots_')} shots"
+    if table.protocol == "transfer":
+        title += f", from {source or dataset}"
     for number in count(1):
         label = title if number == 1 else f"{title}, other settings ({number})"
         if not (row := next((row for row in table.rows if row.label == label), None)):
@@ -137,6 +137,8 @@ def _add_run(table: Table, output: Path, run: Path) -> None:
         if not differences(row.expected.setdefault(dataset, settings), settings):
             row.folders[dataset] = folders
             break
-    table.datasets += [dataset] * (dataset not in table.datasets)
-    table.averaged += [dataset] * (dataset not in table.averaged and (table.protocol != "transfer" or bool(source)))
+    if dataset not in table.datasets:
+        table.datasets.append(dataset)
+    if dataset not in table.averaged and (source or table.protocol != "transfer"):
+        table.averaged.append(dataset)
     table.seeds = sorted({*table.seeds, int(seed.removeprefix("seed"))})

@@ -49,7 +49,8 @@ def run_here(groups: list[list[Job]]) -> Iterator[Outcome]:
     for job in (job for group in groups for job in group):
         orphan = Path(job.model_dir) in failed
         outcome = Outcome(job.folder, "its training run failed", failed=True) if orphan else run_job(job)
-        failed |= {job.folder} if outcome.failed else set()
+        if outcome.failed:
+            failed.add(job.folder)
         yield outcome
 
 
@@ -63,7 +64,8 @@ def run_all(groups: list[list[Job]], output: Path, runner: Runner = run_here) ->
     for count, outcome in enumerate(runner(groups), 1):
         place = outcome.folder.relative_to(output.absolute())
         say(f"[{count}/{total}] {place}: {'FAILED' if outcome.failed else outcome.summary}")
-        failures += [outcome] * outcome.failed
+        if outcome.failed:
+            failures.append(outcome)
     return failures
 
 

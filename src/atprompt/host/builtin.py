@@ -170,5 +170,5 @@ class TrainerX:
     def build_model(self) -> None:
         raise NotImplementedError
 
-    def register_model(self, name: str, model: nn.Module, optim: Any = None, sched: Any = None) -> None:
+    def register_model(self, name: str, model: nn.Module) -> None:
         self._models[name] = model
