@@ -10,6 +10,7 @@ import argparse
 import json
 import os
 import platform
+import sys
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -50,10 +51,11 @@ def main():
     results = json.loads(options.output.read_text()) if options.output.exists() else {}
     device = torch.cuda.get_device_name() if gpu else f"{platform.machine()} CPU"
     machine = f"{device}, {os.cpu_count()} CPU cores, PyTorch {torch.__version__.partition('+')[0]}"
+    flags = "".join(f" {word}" for word in sys.argv[1:] if word not in SUITES)
     with TemporaryDirectory() as work:
         os.environ["ATPROMPT_CACHE"] = f"{work}/cache"
         for suite in options.suites or (SUITES if gpu else ON_CPU):
-            results[suite] = {"machine": machine, "rows": []}
+            results[suite] = {"machine": machine, "flags": flags, "rows": []}
             for row in SUITES[suite](Path(work), options):
                 results[suite]["rows"].append(
                     {k: float(f"{v:.4g}") if isinstance(v, float) else v for k, v in row.items()}
