@@ -1,6 +1,7 @@
 """From a table to its runs. A run's folder follows from its settings, so tables that share a cell share the run."""
 
 import json
+import os
 import re
 from collections.abc import Sequence
 from dataclasses import replace
@@ -34,7 +35,8 @@ def slug(settings: dict[str, Any]) -> str:
     if not settings:
         return ""
     words = "-".join(
-        f"{key.rpartition('.')[2]}-{str(value).rpartition('/')[2]}" for key, value in sorted(settings.items())
+        f"{key.removesuffix('.NAME').rpartition('.')[2]}-{Path(str(value)).name if os.path.isabs(str(value)) else value}"
+        for key, value in sorted(settings.items())
     )
     digest = xxhash.xxh3_64_hexdigest(json.dumps(settings, sort_keys=True).encode())[:6]
     return f"{re.sub(r'[^a-z0-9_.]+', '-', words.lower())[:48].strip('-')}-{digest}"
