@@ -115,7 +115,8 @@ def main():
         rows = [row for suite in suites for row in results[device][suite]["rows"]]
         flags = results[device][suites[0]].get("flags", "")
         machines = "; ".join(dict.fromkeys(results[device][suite]["machine"] for suite in suites))
-        return f"{found[1]}{table(rows)}\n\nOn {machines}, by `python benchmarks/run.py {' '.join(suites)}{flags}`.\n{found[3]}"
+        command = f"python benchmarks/run.py {' '.join(suites)}{flags}"
+        return f"{found[1]}{table(rows)}\n\nOn {machines}, by `{command}`.\n{found[3]}"
 
     page = PAGE.read_text(encoding="utf-8")
     PAGE.write_text(

@@ -34,10 +34,10 @@ def slug(settings: dict[str, Any]) -> str:
     """A short folder name for settings: the first few spelled out, then a hash of all."""
     if not settings:
         return ""
-    words = "-".join(
-        f"{key.removesuffix('.NAME').rpartition('.')[2]}-{Path(str(value)).name if os.path.isabs(str(value)) else value}"
-        for key, value in sorted(settings.items())
-    )
+    short = {
+        key: os.path.basename(str(value)) if os.path.isabs(str(value)) else value for key, value in settings.items()
+    }
+    words = "-".join(f"{key.removesuffix('.NAME').rpartition('.')[2]}-{short[key]}" for key in sorted(short))
     digest = xxhash.xxh3_64_hexdigest(json.dumps(settings, sort_keys=True).encode())[:6]
     return f"{re.sub(r'[^a-z0-9_.]+', '-', words.lower())[:48].strip('-')}-{digest}"
 
