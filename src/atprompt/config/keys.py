@@ -14,6 +14,11 @@ SHARED_KEYS = {
     "DATASET.SUBSAMPLE_CLASSES": AUTO,  # all, base or new
     "DATASET.TEMPLATE": AUTO,  # the zero-shot sentence, with {} for the class name
     "DATASET.HOLD_OUT": True,  # whether your own images, if they have no test split, give up a fifth to make one
+    "DATASET.TITLE": "",  # what reports call your own images; by default, the name of their folder or table
+    "DATASET.LABEL_COLUMN": "",  # of a table of your own images, like the next two
+    "DATASET.PATH_COLUMN": "",
+    "DATASET.IMAGE_ROOT": "",
+    "DATASET.CLASS_NAMES": "",  # a file that names numbered classes
     "TRAINER.PROTOCOL": AUTO,  # whose settings apply: base2new, transfer or fewshot
 }
 ATTRIBUTE_KEYS = {

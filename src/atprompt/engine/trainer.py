@@ -90,6 +90,8 @@ class Trainer(host.TrainerX):
         )
         sizes = ", ".join(f"{len(feed):,} {split}" for split, feed in self.feeds.items())
         say(f"Dataset: {cfg.DATASET.NAME}, {self.num_classes:,} classes, images: {sizes}")
+        for line in getattr(self.dataset, "summary", []):
+            say(line)
         if reason:
             say(f"Images go through Dassl's loaders, for {reason}")
         for note in getattr(self.dataset, "notes", {}).values():
@@ -346,6 +348,7 @@ class Trainer(host.TrainerX):
         self.results = scores | {
             "trainer": cfg.TRAINER.NAME,
             "dataset": cfg.DATASET.NAME,
+            "dataset_title": getattr(self.dataset, "title", ""),
             "classes": cfg.DATASET.SUBSAMPLE_CLASSES,
             "split": self.test_split,
             "shots": cfg.DATASET.NUM_SHOTS,
