@@ -1,10 +1,11 @@
 """Map a function over items, on threads where they pay."""
 
-import os
 import time
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
+
+from atprompt.machine import usable_cores
 
 T = TypeVar("T")
 
@@ -14,7 +15,7 @@ TASK = 64  # items in a task, at most
 
 
 def usual_workers() -> int:
-    return min(os.cpu_count() or 1, 16)
+    return min(usable_cores(), 16)
 
 
 def spread(function: Callable[[Any], T], items: Sequence[Any], workers: int) -> Iterator[T]:
