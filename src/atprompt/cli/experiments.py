@@ -34,14 +34,16 @@ def _add_selection(parser: ArgumentParser) -> None:
 def _execute(table: "Table", args: Namespace) -> int:
     from atprompt import registry
     from atprompt.config.resolve import transfer_source
-    from atprompt.experiments import planning, sweep
+    from atprompt.experiments import places, planning, sweep
     from atprompt.experiments.cluster import run_on_cluster
+    from atprompt.experiments.findings import Findings
     from atprompt.experiments.report import Report
 
     require(not (args.workers and args.scheduler), "Give either --workers or --scheduler.")
     table.overrides = run_settings(args)
-    if table.overrides:
-        table.name += f"@{planning.slug(table.overrides)}"
+    naming = {key: value for key, value in table.overrides.items() if key != places.TITLE}
+    if naming:
+        table.name += f"@{planning.slug(naming)}"
     if table.protocol == "transfer":
         table.source = registry.dataset(table.source or transfer_source()).id
     if args.controls:
@@ -56,7 +58,8 @@ def _execute(table: "Table", args: Namespace) -> int:
     table.save(args.output)
     on_cluster = partial(run_on_cluster, scheduler=args.scheduler, workers=args.workers)
     failures = sweep.run_all(groups, args.output, on_cluster if args.workers or args.scheduler else sweep.run_here)
-    print("", *(sheet.terminal() for sheet in Report(args.output, table).sheets(brief=True) if sheet.rows), sep="\n")
+    sheets = Report(Findings(args.output, table)).sheets(brief=True)
+    print("", *(sheet.terminal() for sheet in sheets if sheet.rows), sep="\n")
     print(f"For Markdown, CSV, LaTeX and charts: atprompt report {args.output}")
     for failure in failures:
         print(f"Failed: {failure.folder}: {failure.summary}", file=sys.stderr)
@@ -130,21 +133,17 @@ def report_arguments(parser: ArgumentParser) -> None:
 
 def report(args: Namespace) -> None:
     from atprompt.errors import one_of
+    from atprompt.experiments.findings import all_findings
     from atprompt.experiments.report import Report
-    from atprompt.experiments.scores import loose_tables
-    from atprompt.experiments.tables import saved_tables
 
-    tables = saved_tables(args.folder)
-    tables += loose_tables(args.folder, tables)
-    require(tables, f"{args.folder} holds no runs of `atprompt reproduce`, `atprompt sweep` or the scripts.")
-    if args.table:
-        one_of("table", args.table, [table.name for table in tables])
-    for table in (table for table in tables if args.table in (None, table.name)):
-        (made := Report(args.folder, table)).write()
+    reports = {findings.table.name: Report(findings) for findings in all_findings(args.folder)}
+    require(reports, f"{args.folder} holds no finished runs of `atprompt reproduce`, `atprompt sweep` or the scripts.")
+    for name in [one_of("table", args.table, reports)] if args.table else reports:
+        reports[name].write(args.folder / "report")
         if args.format == "csv":
-            print((args.folder / "report" / f"{table.name}.csv").read_text(encoding="utf-8"), end="")
+            print(reports[name].csv(), end="")
         else:
-            print(*(getattr(sheet, args.format)() for sheet in made.sheets()), sep="\n")
+            print(*(getattr(sheet, args.format)() for sheet in reports[name].sheets()), sep="\n")
     print(f"Tables and charts are in {args.folder / 'report'}", file=sys.stderr)
 
 

@@ -15,13 +15,17 @@ from atprompt.experiments.sweep import Outcome, run_group
 LOOPBACK = {"host": "127.0.0.1", "dashboard": False, "dashboard_address": "127.0.0.1:0"}
 
 
+def _visible_gpus() -> list[str]:
+    """The GPUs that PyTorch sees, as CUDA_VISIBLE_DEVICES names them."""
+    count = torch.cuda.device_count()
+    listed = os.environ.get("CUDA_VISIBLE_DEVICES")
+    return listed.split(",")[:count] if listed else [str(index) for index in range(count)]
+
+
 def local_cluster(workers: str) -> Any:
     """`workers` processes, or one per GPU for "gpus". They take the visible GPUs in turn, and share the cores."""
     distributed = optional("distributed", "dask")
-    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
-    gpus = (visible.split(",") if visible else [str(i) for i in range(torch.cuda.device_count())])[
-        : torch.cuda.device_count()
-    ]
+    gpus = _visible_gpus()
     require(workers != "gpus" or gpus, "PyTorch sees no GPU. Give --workers a number instead.")
     require(
         workers == "gpus" or (workers.isdigit() and int(workers)),
@@ -32,7 +36,8 @@ def local_cluster(workers: str) -> Any:
 
     def worker(index: int) -> dict[str, Any]:
         environment = {"OMP_NUM_THREADS": threads, "MKL_NUM_THREADS": threads}
-        environment |= {"CUDA_VISIBLE_DEVICES": gpus[index % len(gpus)]} if gpus else {}
+        if gpus:
+            environment["CUDA_VISIBLE_DEVICES"] = gpus[index % len(gpus)]
         return {"cls": distributed.Nanny, "options": LOOPBACK | {"nthreads": 1, "memory_limit": 0, "env": environment}}
 
     scheduler = {"cls": distributed.Scheduler, "options": LOOPBACK | {"port": 0}}
@@ -46,7 +51,8 @@ def run_on_cluster(groups: list[list[Job]], scheduler: str = "", workers: str = 
     distributed = optional("distributed", "dask")
     with ExitStack() as stack:
         try:
-            client = stack.enter_context(distributed.Client(scheduler or stack.enter_context(local_cluster(workers))))
+            address = scheduler or stack.enter_context(local_cluster(workers))
+            client = stack.enter_context(distributed.Client(address))
         except OSError as error:
             raise UserError(f"Cannot reach the Dask scheduler: {error}. Check its address.") from error
         tasks = {client.submit(run_group, group, pure=False): group for group in groups}

@@ -15,6 +15,7 @@ from atprompt.engine import models
 from atprompt.engine.folder import RunFolder
 from atprompt.engine.run import run
 from atprompt.errors import UserError, require
+from atprompt.experiments import places
 
 SHOTS = 16
 STAGES = {  # the folders of a protocol's training run, and of its second test
@@ -23,6 +24,31 @@ STAGES = {  # the folders of a protocol's training run, and of its second test
     "fewshot": ["fewshot"],
     "search": ["search"],
 }
+CLASSES = {"base2new": ["base", "new"], "transfer": ["all", "all"], "fewshot": ["all"], "search": ["auto"]}  # by stage
+
+
+def stage_settings(protocol: str, stage: int, trainer: str, dataset: str, shots: int) -> dict[str, Any]:
+    """What a protocol sets for its training run (stage 0) or its second test (stage 1)."""
+    return {
+        "TRAINER.NAME": trainer,
+        "TRAINER.PROTOCOL": "base2new" if protocol == "search" else protocol,
+        "DATASET.NAME": registry.dataset(dataset).__name__,
+        "DATASET.NUM_SHOTS": shots,
+        "DATASET.SUBSAMPLE_CLASSES": CLASSES[protocol][stage],
+    }
+
+
+def resolved(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """Every setting of a run that is given these, as its `run.json` would list them."""
+    return relevant(resolve(merge([settings])))
+
+
+def is_complete(folder: RunFolder) -> bool:
+    """Whether the folder holds a run's results and, if that run trained a model, the model."""
+    if not (folder.finished and folder.record.is_file()):
+        return False
+    trained = not folder.tested_model() and folder.settings()["OPTIM.MAX_EPOCH"] > 0
+    return folder.model.is_file() or not trained
 
 
 @dataclass(frozen=True)
@@ -52,14 +78,17 @@ class Job:
     def is_finished(self) -> bool:
         """By its settings alone, without loading CLIP or any data. A folder that holds a different run is refused."""
         folder = RunFolder(self.folder)
-        if not folder.finished or (self.model_dir and not RunFolder(Path(self.model_dir)).finished):
+        if not folder.finished:
             return False
         cfg, inputs = self.config(), {}
         if self.model_dir:
+            if not is_complete(RunFolder(Path(self.model_dir))):
+                return False
             checkpoint = models.open_checkpoint(Path(self.model_dir))
-            cfg, inputs = models.adopt(cfg, checkpoint), {"model": checkpoint.digest()}
+            cfg = models.adopt(cfg, checkpoint)
+            inputs = {"model": checkpoint.digest()}
         folder.check(relevant(resolve(cfg)), inputs)
-        return True
+        return is_complete(folder)
 
 
 @dataclass(frozen=True)
@@ -80,7 +109,8 @@ class Cell:
         cls, step: str, dataset: str, trainer: str, seed: int, shots: int, settings: dict[str, Any], source: str | None
     ) -> "Cell":
         protocol = {"base2new": "base2new", "xd": "transfer", "fewshot": "fewshot"}[step.partition("_")[0]]
-        dataset, shots = registry.dataset(dataset).id, int(settings.get("DATASET.NUM_SHOTS", shots))
+        dataset = registry.dataset(dataset).id
+        shots = int(settings.get("DATASET.NUM_SHOTS", shots))
         source = dataset if step == "xd_train" else source or ""
         return cls(protocol, dataset, trainer, seed, shots, settings, source=source)
 
@@ -88,38 +118,61 @@ class Cell:
     def trained_on(self) -> str:
         return registry.dataset(self.source or transfer_source()).id if self.protocol == "transfer" else self.dataset
 
+    def place(self, output: Path, root: str) -> str:
+        """What the cell's dataset is called in the paths of its runs."""
+        if not places.is_own(self.dataset):
+            return self.dataset
+        return places.own_place(output, self.dataset, self._root(root), self._title)
+
+    def seed_parents(self, output: Path, place: str) -> list[str]:
+        """For each of the cell's runs, the folder under `output` that holds a folder per seed."""
+        if self.dataset == self.trained_on:
+            stage_places = [place, place] if self.protocol == "base2new" else [place]
+        else:
+            source = self.trained_on
+            if places.is_own(source):
+                source = places.trained_place(output / STAGES["transfer"][0], source, self._title)
+            stage_places = [source, f"{source}{places.TRANSFER}{place}"]
+        name = registry.trainer(self.trainer).__name__ + (f"@{self.variant}" if self.variant else "")
+        stages = zip(STAGES[self.protocol], stage_places)
+        return [f"{stage}/{where}/shots_{self.shots}/{name}" for stage, where in stages]
+
+    def has_unnamed_run(self, output: Path, root: str) -> bool:
+        """Whether this run on own images lies under the bare dataset id, where version 0.1 kept all such runs."""
+        if self._title or not places.is_own(self.dataset):
+            return False
+        parents = self.seed_parents(output, self.dataset)
+        on_own_images = parents if self.dataset == self.trained_on else parents[1:]
+        return any(places.ran_on(output / parent / f"seed{self.seed}", self._root(root)) for parent in on_own_images)
+
     def jobs(self, output: Path, root: str) -> list[Job]:
         """The run that trains and tests, then the run that tests its model elsewhere, if the protocol has one."""
         require(self.seed >= 0, "A protocol's seed must be 0 or more.")
-        name = registry.trainer(self.trainer).__name__ + (f"@{self.variant}" if self.variant else "")
-        first, *others = STAGES[self.protocol]
-
-        def job(stage: str, dataset: str, classes: str) -> Job:
-            place = dataset if dataset == self.trained_on else f"{self.trained_on}-to-{dataset}"
-            folder = output.absolute() / stage / place / f"shots_{self.shots}" / name / f"seed{self.seed}"
-            settings = {
-                "TRAINER.NAME": self.trainer,
-                "TRAINER.PROTOCOL": "base2new" if self.protocol == "search" else self.protocol,
-                "DATASET.NAME": registry.dataset(dataset).__name__,
-                "DATASET.ROOT": root and str(Path(root).expanduser().absolute()),
-                "DATASET.NUM_SHOTS": self.shots,
-                "DATASET.SUBSAMPLE_CLASSES": classes,
-                "SEED": self.seed,
-                "OUTPUT_DIR": str(folder),
-            }
-            return Job(settings | dict(self.settings))
-
-        training = job(first, self.trained_on, {"base2new": "base", "search": "auto"}.get(self.protocol, "all"))
-        if not others or (self.protocol == "transfer" and self.dataset == self.trained_on):
+        place = self.dataset if self.has_unnamed_run(output, root) else self.place(output, root)
+        folders = [output.absolute() / parent / f"seed{self.seed}" for parent in self.seed_parents(output, place)]
+        training = Job(self._settings(0, self.trained_on, folders[0], root))
+        if len(folders) == 1:
             return [training]
-        trainer, second = (
-            registry.trainer(self.trainer),
-            job(others[0], self.dataset, "new" if self.protocol == "base2new" else "all"),
-        )
-        if (
-            self.protocol == "transfer"
-            and registry.dataset(self.dataset).trainable
-            and (own := trainer.transfer_settings(training.folder))
-        ):
-            return [training, Job(own | second.settings)]
-        return [training, Job(second.settings, str(training.folder) if trainer.learns else "")]
+
+        trainer = registry.trainer(self.trainer)
+        settings = self._settings(1, self.dataset, folders[1], root)
+        can_train_again = self.protocol == "transfer" and registry.dataset(self.dataset).trainable
+        from_source = trainer.transfer_settings(training.folder) if can_train_again else {}
+        if from_source:
+            return [training, Job(from_source | settings)]
+        return [training, Job(settings, str(training.folder) if trainer.learns else "")]
+
+    @property
+    def _title(self) -> str:
+        return str(self.settings.get(places.TITLE, ""))
+
+    def _root(self, root: str) -> str:
+        root = self.settings.get(places.ROOT, root)
+        return root and str(Path(root).expanduser().absolute())
+
+    def _settings(self, stage: int, dataset: str, folder: Path, root: str) -> dict[str, Any]:
+        settings = stage_settings(self.protocol, stage, self.trainer, dataset, self.shots)
+        settings |= {"SEED": self.seed, "OUTPUT_DIR": str(folder), **self.settings, places.ROOT: self._root(root)}
+        if not places.is_own(dataset) and any(map(places.is_own, (self.dataset, self.trained_on))):
+            settings.pop(places.TITLE, None)  # the title is that of the transfer's other side
+        return settings

@@ -12,6 +12,7 @@ from typing import Any
 
 import yaml
 
+from atprompt import registry
 from atprompt.errors import one_of
 from atprompt.files import read_json, write_json
 
@@ -29,12 +30,28 @@ class Row:
     x: float | None = None  # where the row lies on a curve, which `series` names
     series: str = ""
     control_of: str = ""  # the label of the row whose matched control this is
-    # By dataset, once planned: the folders that hold the seeds' folders, and the training run's settings.
+    # By the dataset's place, once planned: the folders that hold the seeds' folders, and the training run's settings.
     folders: dict[str, list[str]] = field(default_factory=dict)
     expected: dict[str, dict[str, Any]] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         self.label = self.label or self.trainer
+
+    def has_control(self) -> bool:
+        sets_layout = any(key in self.settings for key in (CONTROL, "TRAINER.ATPROMPT.PLACEMENT"))
+        return bool(self.trainer) and registry.trainer(self.trainer).anchored and not sets_layout
+
+    def control(self) -> "Row":
+        """The same layout and schedule without the attribute words."""
+        return Row(
+            trainer=self.trainer,
+            label=f"{self.label} without words",
+            settings=self.settings | {CONTROL: False},
+            shots=self.shots,
+            x=self.x if self.series else None,
+            series=self.series and f"{self.series} without words",
+            control_of=self.label,
+        )
 
 
 @dataclass
@@ -62,22 +79,26 @@ class Table:
     def save(self, output: Path) -> None:
         write_json(output / "tables" / f"{self.name}.json", asdict(self))
 
+    def note(self, row: Row, place: str, folders: list[str], expected: dict[str, Any]) -> None:
+        """Record where a row's runs on one dataset are kept, and the settings that they train with."""
+        row.folders[place] = folders
+        row.expected[place] = expected
+        if place not in self.datasets:
+            self.datasets.append(place)
+
     def add_controls(self) -> None:
         """After each row with attributes, the same layout and schedule without the words."""
-        from atprompt import registry
-
         labels, rows = {row.label for row in self.rows}, []
         for row in self.rows:
             rows.append(row)
-            label = f"{row.label} without words"
-            movable = not any(key in row.settings for key in (CONTROL, "TRAINER.ATPROMPT.PLACEMENT"))
-            if row.trainer and registry.trainer(row.trainer).anchored and movable and label not in labels:
-                series = row.series and f"{row.series} without words"
-                settings = row.settings | {CONTROL: False}
-                rows.append(
-                    Row(row.trainer, label, "", settings, row.shots, row.x if series else None, series, row.label)
-                )
+            if row.has_control() and row.control().label not in labels:
+                rows.append(row.control())
         self.rows = rows
+
+
+def short_key(key: str) -> str:
+    """A config key's last telling word: LR for OPTIM.LR, BACKBONE for MODEL.BACKBONE.NAME."""
+    return key.removesuffix(".NAME").rpartition(".")[2]
 
 
 def saved_tables(output: Path) -> list[Table]:
@@ -116,19 +137,26 @@ def grid(
     varied: dict[str, list[str]],
 ) -> Table:
     """Every combination of trainer, shots and varied settings. Shots, or one varied number, make a curve."""
-    numbers = [
-        key
-        for key, values in varied.items()
-        if len(values) > 1 and all(v.replace(".", "", 1).isdigit() for v in values)
-    ]
-    axis = "shots" if len(shots) > 1 else numbers[0] if len(numbers) == 1 else ""
+    axis = "shots" if len(shots) > 1 else _numeric_key(varied)
     rows = []
     for trainer, count, values in product(trainers, shots, product(*varied.values())):
         settings = dict(zip(varied, values))
         facts: dict[str, Any] = ({"shots": count} if len(shots) > 1 else {}) | settings
         words = {key: f"{key.rpartition('.')[2]} {value}" for key, value in facts.items()}
-        series = ", ".join([trainer, *(word for key, word in words.items() if key != axis)])
-        x = float(facts[axis]) if axis else None
-        rows.append(Row(trainer, ", ".join([trainer, *words.values()]), "", settings, count, x, series if axis else ""))
+        row = Row(trainer, ", ".join([trainer, *words.values()]), settings=settings, shots=count)
+        if axis:
+            row.x = float(facts[axis])
+            row.series = ", ".join([trainer, *(word for key, word in words.items() if key != axis)])
+        rows.append(row)
     titles = {"base2new": "Base-to-novel", "transfer": "Transfer", "fewshot": "Few-shot"}
     return Table(name, f"{titles[protocol]} accuracy", datasets, rows, protocol, axis=axis)
+
+
+def _numeric_key(varied: dict[str, list[str]]) -> str:
+    """The key that takes several numbers, if there is exactly one."""
+
+    def is_number(text: str) -> bool:
+        return text.replace(".", "", 1).isdigit()
+
+    keys = [key for key, values in varied.items() if len(values) > 1 and all(map(is_number, values))]
+    return keys[0] if len(keys) == 1 else ""
