@@ -2,8 +2,14 @@
 
 import os
 from argparse import ArgumentParser, Namespace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 from atprompt.cli.common import BACKBONE_HELP, add_pairs, add_run_arguments, run_settings
+from atprompt.errors import require
+
+if TYPE_CHECKING:
+    from atprompt.releases.commands import Translation
 
 FLAG_KEYS = {
     "root": "DATASET.ROOT",
@@ -16,13 +22,17 @@ FLAG_KEYS = {
     "transforms": "INPUT.TRANSFORMS",
     "source_domains": "DATASET.SOURCE_DOMAINS",
     "target_domains": "DATASET.TARGET_DOMAINS",
+    "alpha": "TRAINER.AAPL.ALPHA",
+    "beta": "TRAINER.AAPL.BETA",
+    "margin": "TRAINER.AAPL.MARGIN",
 }
+LAST_EPOCH = -1  # as DePT's commands give it to --load-epoch
 STEPS = ["base2new_train", "base2new_test", "xd_train", "xd_test", "fewshot"]
 
 
 def train_arguments(parser: ArgumentParser) -> None:
     add = parser.add_argument
-    add("--trainer", help="such as ATPCoOp, ATPMaPLe, AAPL or ZeroshotCLIP")
+    add("--trainer", help="such as ATPCoOp, ATPMaPLe, AAPL or ZeroshotCLIP, or a release's name such as CoOp_ATP")
     add("--dataset", help="short for --dataset-config-file configs/datasets/DATASET.yaml")
     add("--root", help="the folder of datasets (default: $DATA)")
     add("--output-dir", help="the run's folder")
@@ -30,28 +40,86 @@ def train_arguments(parser: ArgumentParser) -> None:
     add("--backbone", help=BACKBONE_HELP)
     add("--dataset-config-file", metavar="FILE")
     add("--config-file", metavar="FILE", help="the method's config; configs/... also finds the packaged ones")
+    add(
+        "--defaults",
+        choices=["ours", "release"],
+        help="whose values the keys left out take (default: the release's, if --config-file is a release's)",
+    )
     add("--resume", metavar="DIR", help="go on from another folder's checkpoint; a run's own is used without asking")
     add("--eval-only", action="store_true", help="only test")
     add("--model-dir", default="", metavar="DIR", help="the model to test: a run of ours or of the authors' code")
-    add("--load-epoch", type=int, metavar="N", help="the epoch to test (default: the run's final model)")
+    add("--load-epoch", type=int, metavar="N", help="the epoch to test (default, or -1: the run's final model)")
     add("--no-train", action="store_true", help="build the run and print its config, and write nothing")
     add("--transforms", nargs="+", help="Dassl's training transforms")
     add("--source-domains", nargs="+", help="for Dassl's own datasets")
     add("--target-domains", nargs="+", help="for Dassl's own datasets")
-    add("--head", help="a flag of CoOp's that prompt learning has no use for; it is refused")
+    add("--head", help="a flag of CoOp's that prompt learning has no use for")
+    for flag in ("alpha", "beta", "margin"):
+        add(f"--{flag}", type=float, help=f"short for {FLAG_KEYS[flag]}")
     add_pairs(parser)
 
 
 def train(args: Namespace) -> None:
-    from atprompt import registry
-    from atprompt.config.merge import merge, read_config, read_pairs
+    from atprompt.config.merge import merge
     from atprompt.engine.run import run
+    from atprompt.releases import outputs
 
-    files = [read_config(file) for file in (args.dataset_config_file, args.config_file) if file]
+    command = _translate(args)
+    cfg = merge([command.settings])
+    output = Path(cfg.OUTPUT_DIR)
+    remarks = list(command.remarks)
+    load_epoch = None if args.load_epoch == LAST_EPOCH else args.load_epoch
+
+    may_share_folder = command.from_release and args.model_dir
+    tested = f"{args.model_dir}, epoch {load_epoch or 'final'}, {cfg.DATASET.SUBSAMPLE_CLASSES} classes\n"
+    folder = outputs.folder_for_test(output, tested) if may_share_folder else output
+    if folder != output:
+        remarks.append(f"{output} holds another test, so this one goes to {folder}.")
+        cfg = merge([command.settings, {"OUTPUT_DIR": str(folder)}])
+
+    for remark in remarks:
+        print(f"Note: {remark}")
+    run(cfg, args.eval_only, args.model_dir, load_epoch, args.no_train)
+    if may_share_folder:
+        outputs.record_test(folder, tested)
+
+    if command.second_test and not (args.no_train or cfg.TEST.NO_TEST):
+        second = output / outputs.SECOND_TEST
+        changes = command.second_test | {"OUTPUT_DIR": str(second), "RESUME": ""}
+        run(merge([command.settings, changes]), eval_only=True, model_dir=str(output))
+        outputs.append_log(output, second)
+
+
+def _translate(args: Namespace) -> "Translation":
+    """The command in our names and keys, whether it was written for us or for a release."""
+    from atprompt import registry
+    from atprompt.config.keys import defaults
+    from atprompt.config.merge import read_pairs
+    from atprompt.config.tree import flatten
+    from atprompt.releases.commands import Command, translate
+
     flags = {key: getattr(args, flag) for flag, key in FLAG_KEYS.items() if getattr(args, flag) not in (None, "")}
     if args.dataset:
         flags["DATASET.NAME"] = registry.dataset(args.dataset).__name__
-    run(merge([*files, flags, read_pairs(args.pairs)]), args.eval_only, args.model_dir, args.load_epoch, args.no_train)
+    command = Command(
+        dataset_file=_read_file(args.dataset_config_file),
+        method_file=_read_file(args.config_file),
+        flags=flags,
+        pairs=read_pairs(args.pairs),
+        tests_model=bool(args.eval_only and args.model_dir),
+        release_defaults=args.defaults == "release" if args.defaults else None,
+    )
+    return translate(command, flatten(defaults()), registry.trainers())
+
+
+def _read_file(name: str | None) -> dict[str, Any]:
+    """The flat settings of a config file, as they are written."""
+    from atprompt.config.merge import read_yaml
+    from atprompt.config.tree import flatten
+
+    tree = (read_yaml(name) or {}) if name else {}
+    require(isinstance(tree, dict), f"{name} must hold keys and values, such as 'OPTIM: {{LR: 0.002}}'.")
+    return flatten(tree)
 
 
 def protocol_arguments(parser: ArgumentParser) -> None:
@@ -70,7 +138,6 @@ def protocol_arguments(parser: ArgumentParser) -> None:
 
 def protocol(args: Namespace) -> None:
     from atprompt.config.merge import read_config
-    from atprompt.errors import require
     from atprompt.experiments.protocols import Cell
 
     require(not args.source or args.step == "xd_test", "--source is only for xd_test.")
