@@ -1,11 +1,16 @@
 """`atprompt data download` against a server on loopback."""
 
+import errno
 import hashlib
 import io
 import json
+import os
+import random
+import shutil
 import tarfile
 import threading
 import zipfile
+from contextlib import suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import numpy as np
@@ -29,11 +34,15 @@ def tar(files, mode="w:gz"):
 
 
 GOOD = tar(IMAGES, "w")
+PIECE = 2**20  # what the flaky server sends before it hangs up
+LARGE = tar(IMAGES | {"padding": random.Random(0).randbytes(8 * PIECE)}, "w")
 with zipfile.ZipFile(NESTED := io.BytesIO(), "w") as zipped:
     zipped.writestr("outer/inner.tar", GOOD)
 FILES = {
     "good.tar": GOOD,
     "cut.tar": GOOD,
+    "flaky.tar": LARGE,
+    "rigid.tar": LARGE,
     "page.tar": b"\n<!DOCTYPE html><p>Quota exceeded",
     "escape.tar": tar({"../../../escaped": b"x", **IMAGES}, "w"),
     "nested.zip": NESTED.getvalue(),
@@ -51,15 +60,23 @@ def download(cli, tmp_path, monkeypatch):
             requests.append(name := self.path[1:])
             if name not in FILES:
                 return self.send_error(404)
-            self.send_response(200)
-            self.send_header("Content-Length", str(len(FILES[name])))
+            content = FILES[name]
+            start = 0 if name == "rigid.tar" else int(self.headers.get("Range", "bytes=0-")[6:-1])
+            run.offsets.append(start)
+            self.send_response(206 if start else 200)
+            if start:
+                self.send_header("Content-Range", f"bytes {start}-{len(content) - 1}/{len(content)}")
+            self.send_header("Content-Length", str(len(content) - start))
             self.end_headers()
-            self.wfile.write(FILES[name][: 5632 if name == "cut.tar" else None])  # it ends after a whole member
+            ends = {"cut.tar": 5632, "flaky.tar": start + PIECE, "rigid.tar": PIECE}  # 5632 is after a whole member
+            with suppress(ConnectionError):
+                self.wfile.write(content[start : ends.get(name)])
 
         def log_message(self, *args):
             pass
 
     eurosat, requests = registry.dataset("eurosat"), []
+    monkeypatch.setattr(random, "uniform", lambda low, high: low)  # the pause before a retry
     monkeypatch.setattr(eurosat, "sizes", (1, 1, 1, 1))
     monkeypatch.setattr(eurosat, "split_sha256", hashlib.sha256(SPLIT).hexdigest())
 
@@ -71,6 +88,7 @@ def download(cli, tmp_path, monkeypatch):
         return cli.out
 
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+        run.offsets = []
         threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
         run.site, run.requests = f"http://127.0.0.1:{server.server_port}", requests
         yield run
@@ -81,7 +99,7 @@ def test_success_after_a_dead_mirror_and_only_once(download, tmp_path):
     for _ in range(2):
         assert "eurosat: complete" in download(Mirror("gone.tar"), Mirror("nested.zip", inner="inner.tar"))
     assert download.requests == ["gone.tar", "nested.zip", "split.json"]
-    assert [path.name for path in (tmp_path / "data").iterdir()] == ["eurosat"]
+    assert {path.name for path in (tmp_path / "data").iterdir()} - {".eurosat.lock"} == {"eurosat"}
 
 
 @pytest.mark.parametrize(
@@ -97,6 +115,83 @@ def test_a_bad_download_never_looks_complete(download, tmp_path, mirror, message
     assert message in download(mirror, fails="")
     assert not (tmp_path / "data/eurosat").exists() and not list(tmp_path.rglob("escaped"))
     assert "eurosat: complete" in download(Mirror("good.tar", SUM))
+
+
+def test_a_broken_transfer_is_retried_and_a_second_command_resumes_it(download):
+    mirror = Mirror("flaky.tar", f"md5:{hashlib.md5(LARGE).hexdigest()}")
+    assert "goes on from what has arrived" in download(mirror, fails="")
+    assert download.offsets == [piece * PIECE for piece in range(6)]
+    assert "eurosat: complete" in download(Mirror("gone.tar"), mirror)
+    assert download.offsets[6:] == [0, 6 * PIECE, 7 * PIECE, 8 * PIECE, 0] and "gone.tar" not in download.requests
+
+
+def test_a_server_that_cannot_resume_is_never_pieced_together(download, tmp_path):
+    assert f"to start afresh instead, remove {tmp_path}/data/.eurosat.download" in download(
+        Mirror("rigid.tar"), fails=""
+    )
+    assert "eurosat: complete" in download(Mirror("rigid.tar"), Mirror("good.tar", SUM))
+
+
+def test_a_bad_file_is_fetched_again(download, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setitem(FILES, "good.tar", GOOD[:700])
+        download(Mirror("good.tar"), fails="")
+    assert "eurosat: complete" in download(Mirror("good.tar"))
+
+
+def test_a_full_disk_blames_no_mirror_and_keeps_the_archive(download, monkeypatch):
+    def full(*args, **keywords):
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    mirrors = [Mirror("good.tar", SUM), Mirror("nested.zip", inner="inner.tar")]
+    with monkeypatch.context() as patch:
+        patch.setattr(tarfile, "copyfileobj", full)
+        patch.setattr(shutil, "copyfileobj", full)
+        assert "Free some space" in download(*mirrors[::-1], fails="")
+    assert "eurosat: complete" in download(*mirrors)
+    assert download.requests == ["nested.zip", "split.json"]
+
+
+def test_no_folder_is_removed_while_it_holds_an_open_lock(download, monkeypatch):
+    """NFS and Windows refuse that."""
+    remove, locks = shutil.rmtree, []
+
+    def watched(folder, **keywords):
+        locks.extend(folder.rglob("*lock"))
+        remove(folder, **keywords)
+
+    monkeypatch.setattr(shutil, "rmtree", watched)
+    assert "eurosat: complete" in download(Mirror("good.tar", SUM)) and not locks
+
+
+def test_a_python_without_the_tar_filter_unpacks_as_safely(download, monkeypatch, tmp_path):
+    monkeypatch.delattr(tarfile, "data_filter", raising=False)
+    monkeypatch.setattr(tarfile.TarFile, "extractall", lambda self, path: pytest.fail("unpacked without a filter"))
+    assert "outside the destination" in download(Mirror("escape.tar"), fails="")
+    assert "eurosat: complete" in download(Mirror("good.tar", SUM)) and not list(tmp_path.rglob("escaped"))
+
+
+@pytest.mark.parametrize(
+    ("dataset", "archive", "folder"),
+    [
+        ("imagenet_a", "imagenet-adversarial.zip", "imagenet-adversarial/imagenet-a/n01440764"),
+        ("imagenet_r", "imagenet-rendition.zip", "imagenet-rendition/imagenet-r/n01440764"),
+        ("imagenet_sketch", "imagenet-sketch.zip", "imagenet-sketch/sketch/n01440764"),
+        ("imagenet_sketch", "imagenet-sketch.zip", "imagenet-sketch/images/n01440764"),
+        ("imagenetv2", "imagenetv2.zip", "imagenetv2/0"),
+        ("imagenetv2", "imagenetv2.zip", "imagenetv2/imagenetv2-matched-frequency-format-val/0"),
+    ],
+)
+def test_imagenets_variants_come_from_the_bundle_in_either_layout(
+    download, cli, monkeypatch, tmp_path, dataset, archive, folder
+):
+    with zipfile.ZipFile(content := io.BytesIO(), "w") as zipped:
+        zipped.writestr(f"{folder}/1.jpg", b"x")
+    monkeypatch.setitem(FILES, archive, content.getvalue())
+    kind = registry.dataset(dataset)
+    monkeypatch.setattr(kind, "sizes", (1, 0, 0, 1))
+    cli("data", "download", dataset, "--root", tmp_path, "--mirror", download.site)
+    assert [item.classname for item in kind.read(tmp_path / kind.folder).test] == ["tench"]
 
 
 def test_a_users_own_archive_or_server_is_used(download, tmp_path):
