@@ -19,10 +19,19 @@ setup(
     install_requires=Path("requirements.txt").read_text().splitlines(),
     extras_require={
         "dassl": ["pandas"],  # Dassl's other imports are ours too, but for wilds: see docs/dassl.md
-        "llm": ["openai>=1.40"],
+        "llm": ["openai>=1.55.3"],  # earlier ones fail with httpx 0.28
         "dask": ["dask[distributed]>=2024.8"],
         "onnx": ["onnx", "onnxruntime", "onnxscript"],
-        "dev": ["hypothesis", "mypy", "pytest", "ruff", "types-PyYAML", "types-tabulate", "types-tqdm"],
+        "dev": [
+            "backports.tarfile",
+            "hypothesis",
+            "mypy",
+            "pytest",
+            "ruff",
+            "types-PyYAML",
+            "types-tabulate",
+            "types-tqdm",
+        ],
     },
     entry_points={"console_scripts": ["atprompt = atprompt.cli:main"]},
 )

@@ -21,16 +21,30 @@ def server(tmp_path, monkeypatch):
     class Handler(BaseHTTPRequestHandler):
         def do_POST(self):
             assert self.headers["Authorization"] == f"Bearer {KEY}"
-            question = json.loads(self.rfile.read(int(self.headers["Content-Length"])))["messages"][0]["content"]
+            request = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+            question = request["messages"][0]["content"]
             mock.questions.append(question)
             fault = mock.faults.pop(0) if mock.faults else None
+            if mock.rejects_schema and "response_format" in request:
+                fault = 400
             reply = {"attributes": WORDS[: int(found[1])]} if (found := re.search(r"Name (\d+)", question)) else {}
             reply = reply or {"reasoning": KEY, "descriptions": ["A thing."] * question.count("\n- ")}
-            text = {"malformed": "Sure! {oops", "short": '{"descriptions": []}', "empty": None}.get(
-                fault, f"```json\n{json.dumps(reply)}\n```"
-            )
-            choice = {"message": {"content": text}, "finish_reason": "length" if fault == "truncated" else "stop"}
-            body = {"error": {"message": f"no: {KEY}"}} if isinstance(fault, int) else {"choices": [choice]}
+            text = f"```json\n{json.dumps(reply)}\n```"
+            message = {
+                "malformed": {"content": "Sure! {oops"},
+                "short": {"content": '{"descriptions": []}'},
+                "empty": {"content": None},
+                "refusal": {"content": None, "refusal": "I cannot help with that."},
+                "thinks": {"content": f'<think>Perhaps {{"attributes": ["wrong"]}}?</think>\n{text}'},
+                "only thinks": {"content": f"<think>Perhaps {text}"},
+                "thinks apart": {"content": "", "reasoning_content": "Perhaps"},
+            }.get(fault, {"content": text})
+            ending = {"truncated": "length", "thinks apart": "length", "filtered": "content_filter"}.get(fault, "stop")
+            body = {"choices": [{"message": message, "finish_reason": ending}]}
+            if fault == "quota":
+                fault, body = 429, {"error": {"message": "You exceeded it", "code": "insufficient_quota"}}
+            elif isinstance(fault, int):
+                body = {"error": {"message": f"no: {KEY}"}}
             if fault == "slow":
                 return time.sleep(0.4)
             self.send_response(fault if isinstance(fault, int) else 200)
@@ -43,7 +57,7 @@ def server(tmp_path, monkeypatch):
             pass
 
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as mock:
-        mock.questions, mock.faults = [], []
+        mock.questions, mock.faults, mock.rejects_schema = [], [], False
         mock.flags = ["--base-url", f"http://127.0.0.1:{mock.server_port}/v1", "--model", "mock"]
         threading.Thread(target=mock.serve_forever, args=[0.01], daemon=True).start()
         yield mock
@@ -76,7 +90,10 @@ def test_a_thousand_classes_go_in_batches(cli, server, tmp_path):
         ("truncated", "cut off"),
         ("malformed", "not the JSON"),
         ("empty", "not the JSON"),
-        ("page", "not the JSON"),
+        ("page", "Check --base-url"),
+        ("quota", "Add credit"),
+        ("only thinks", "thinking off"),
+        ("thinks apart", "thinking off"),
         ("short", "exactly 2 texts"),
     ],
 )
@@ -86,6 +103,41 @@ def test_faults_get_bounded_retries_and_then_an_error(cli, server, fault, messag
     assert KEY not in cli(*command, fails=message)
     assert len(server.questions) == 3
     assert "color" in cli(*command[:-1], 60)
+
+
+@pytest.mark.parametrize(
+    ("fault", "message", "requests"),
+    [
+        ("refusal", "refused: I cannot help with that. Reword", 1),
+        ("filtered", "content filter", 1),
+        (402, "Add credit", 1),
+        (400, "without a JSON schema too", 2),
+    ],
+)
+def test_what_asking_again_cannot_mend_ends_at_once(cli, server, fault, message, requests):
+    server.faults += [fault] * 4
+    cli("attributes", "--classes", "cat", "dog", *server.flags, fails=message)
+    assert len(server.questions) == requests
+
+
+def test_thoughts_before_the_answer_are_skipped(cli, server):
+    server.faults += ["thinks"] * 2
+    assert cli("attributes", "--classes", "cat", "dog", *server.flags, "-n", 1) == "color\n"
+    assert len(server.questions) == 2
+
+
+def test_a_server_that_rejects_the_schema_is_asked_without_it_from_then_on(cli, server):
+    server.rejects_schema = True
+    assert cli("attributes", "--classes", "cat", "dog", *server.flags, "-n", 1) == "color\n"
+    assert len(server.questions) == 3
+
+
+def test_a_client_that_cannot_start_is_not_blamed_on_the_model(cli, server, monkeypatch):
+    def outdated(**options):
+        raise TypeError("Client.__init__() got an unexpected keyword argument 'proxies'")
+
+    monkeypatch.setattr("openai.OpenAI", outdated)
+    cli("attributes", "--classes", "cat", "dog", *server.flags, fails="pip install -U openai")
 
 
 def test_nothing_is_sent_unasked(cli, server, monkeypatch):
