@@ -2,9 +2,11 @@
 
 import json
 import logging
+import os
 import warnings
 from collections.abc import Sequence
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import numpy as np
@@ -16,7 +18,7 @@ from torch import Tensor, nn
 
 from atprompt.api.classifier import Classifier
 from atprompt.clip import weights
-from atprompt.console import silenced
+from atprompt.console import say, silenced
 from atprompt.engine.method import unit
 from atprompt.errors import optional, require
 from atprompt.files import write
@@ -47,16 +49,22 @@ def _checked(classifier: Classifier, images: list[Image.Image], names: list[str]
     return gap
 
 
+def _require_free(path: Path) -> None:
+    require(not os.path.lexists(path), f"{path} exists. Choose another name, or remove it.")
+
+
 @torch.no_grad()
 def export_weights(classifier: Classifier, path: Path, classes: Sequence[str] | None = None) -> float:
     """Write `weight` and `bias`, for `normalised image features @ weight.T + bias`. Returns the gap to `predict`."""
+    _require_free(path)
     model, names = classifier.model, classifier.distinct_names(classes)
     require(
         not model.prompts_images,
         f"{classifier.checkpoint.trainer} prompts the image tower, which plain open_clip does not. Export ONNX.",
     )
     weight, bias = model.class_weights(names)
-    (images, pixels), plain = _probes(classifier), weights.plain_model(model.clip.name, weights.read(model.clip.name))
+    images, pixels = _probes(classifier)
+    plain = weights.plain_model(model.clip.name, weights.read(model.clip.name))
     gap = _checked(classifier, images, names, unit(plain.encode_image(pixels)) @ weight.T + bias)
     write(
         path,
@@ -76,9 +84,28 @@ class _Network(nn.Module):
         return self.score(self.model.encode(pixels))
 
 
+def _traced(network: nn.Module, pixels: Tensor) -> Any:
+    """The network as an ONNX program for any batch size, without the exporter's chatter."""
+    logger = logging.getLogger("torch.onnx")
+    level = logger.level
+    shapes = ({0: torch.export.Dim.DYNAMIC},)
+    try:
+        logger.setLevel(logging.ERROR)
+        with silenced(), warnings.catch_warnings(action="ignore"):
+            return torch.onnx.export(
+                network, (pixels,), input_names=["pixels"], output_names=["logits"], dynamic_shapes=shapes
+            )
+    finally:
+        logger.setLevel(level)
+
+
 @torch.no_grad()
 def export_onnx(classifier: Classifier, path: Path, classes: Sequence[str] | None = None) -> float:
-    """Write a network from normalised `pixels` (batch, 3, size, size) to `logits`. Returns the gap to `predict`."""
+    """Write a network from normalised `pixels` (batch, 3, size, size) to `logits`. Returns the gap to `predict`.
+
+    An ONNX file holds at most 2 GiB, so PyTorch puts weights of over 1.5 GiB into a second file, `path` + ".data".
+    """
+    _require_free(path)
     runtime, names = optional("onnxruntime", "onnx"), classifier.distinct_names(classes)
     optional("onnxscript", "onnx")
     require(
@@ -86,22 +113,24 @@ def export_onnx(classifier: Classifier, path: Path, classes: Sequence[str] | Non
         f"{classifier.checkpoint.trainer} writes new prompts for every image, so it cannot be exported. Use predict.",
     )
     images, pixels = _probes(classifier)
-    logger = logging.getLogger("torch.onnx")
-    level = logger.level
-    try:
-        logger.setLevel(logging.ERROR)
-        with silenced(), warnings.catch_warnings(action="ignore"):
-            network, shapes = _Network(classifier, names).eval(), ({0: torch.export.Dim.DYNAMIC},)
-            program: Any = torch.onnx.export(
-                network, (pixels[:2],), input_names=["pixels"], output_names=["logits"], dynamic_shapes=shapes
-            )
-    finally:
-        logger.setLevel(level)
+    program = _traced(_Network(classifier, names).eval(), pixels[:2])
     program.model.metadata_props.update(_description(classifier, names))
-    content = program.model_proto.SerializeToString()
-    (logits,) = runtime.InferenceSession(content, providers=["CPUExecutionProvider"]).run(
-        None, {"pixels": pixels.numpy()}
-    )
-    gap = _checked(classifier, images, names, torch.from_numpy(logits))
-    write(path, content)
+
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with TemporaryDirectory(dir=path.parent, prefix=".", suffix=".partial") as staging:
+        network = Path(staging, path.name)
+        with silenced():
+            program.save(network)
+        session = runtime.InferenceSession(network, providers=["CPUExecutionProvider"])
+        (logits,) = session.run(None, {"pixels": pixels.numpy()})
+        del session  # it maps the weights' file, which Windows then cannot move
+        gap = _checked(classifier, images, names, torch.from_numpy(logits))
+
+        weight_files = [file for file in network.parent.iterdir() if file != network]
+        for file in [*weight_files, network]:
+            _require_free(path.with_name(file.name))
+        for file in [*weight_files, network]:
+            file.rename(path.with_name(file.name))
+    for file in weight_files:
+        say(f"The weights are in {path.with_name(file.name)}. Keep it beside {path.name}, under that name.")
     return gap
