@@ -1,36 +1,49 @@
-"""Your own images. The data root is the data itself: a folder per class, or a CSV of paths and labels."""
+"""Your own images. The data root is the data itself: a folder of labelled images, or a table of paths and labels."""
 
-import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from pathlib import Path
 
-import xxhash
 from yacs.config import CfgNode
 
 from atprompt.data.dataset import Dataset
+from atprompt.data.dividing import for_training
 from atprompt.data.download import Part
-from atprompt.data.items import Item, Splits, by_label, draw_shots
-from atprompt.data.labelled import read_labelled
+from atprompt.data.items import Splits, draw_shots
+from atprompt.data.labelled import LabelledImages, read_labelled
+from atprompt.data.rows import ReadOptions
 from atprompt.errors import require
-from atprompt.images.reading import read_photo
+from atprompt.images.reading import PhotoReader
 
-HELD_OUT = 5  # without a test split, one image in this many becomes one
+_given: ContextVar[LabelledImages | None] = ContextVar("given", default=None)
 
 
-def hold_out(items: list[Item]) -> tuple[list[Item], list[Item]]:
-    """The same images for every seed, wherever the data lies. A class of under five images is all for training."""
-    train, test = [], []
-    for group in by_label(items).values():
-        group.sort(key=lambda item: xxhash.xxh3_64_intdigest(os.fsencode(os.path.basename(item.impath))))
-        cut = len(group) // HELD_OUT
-        test += group[:cut]
-        train += group[cut:]
-    return train, test
+@contextmanager
+def already_read(data: LabelledImages) -> Iterator[None]:
+    """Within the block, every ImageFolder takes `data`, from `for_training`, and lists nothing itself.
+
+    A host builds a dataset from a config alone, and one `fit` may build several.
+    """
+    token = _given.set(data)
+    try:
+        yield
+    finally:
+        _given.reset(token)
+
+
+def read_options(cfg: CfgNode) -> ReadOptions:
+    keys = ["LABEL_COLUMN", "PATH_COLUMN", "IMAGE_ROOT", "CLASS_NAMES"]
+    return ReadOptions(**{key.lower(): cfg.DATASET.get(key, "") for key in keys})
 
 
 class ImageFolder(Dataset):
     id = "image_folder"
     folder = ""
-    read_image = staticmethod(read_photo)
+
+    title: str  # what reports call the data
+    summary: list[str]  # what was understood of it
+    unlabelled: list[str]  # the paths of its images without labels
 
     @classmethod
     def parts(cls) -> list[Part]:
@@ -38,20 +51,17 @@ class ImageFolder(Dataset):
 
     @classmethod
     def locate(cls, root: str) -> Path:
-        require(root, "ImageFolder needs its data. Give the folder or CSV as --root.")
+        require(root, "ImageFolder needs its data. Give the folder or table as --root.")
         return Path(root).expanduser().absolute()
 
     @classmethod
     def read(cls, home: Path) -> Splits:
-        train, val, test = read_labelled(home)
-        untrained = sorted({item.classname for item in val + test} - {item.classname for item in train})
-        require(not untrained, f"{home} has no training image of {untrained[:5]}. Add some, or remove those classes.")
-        return Splits(train, val, test) if test else Splits(train, [], val)
+        return read_labelled(home).splits
 
-    @classmethod
-    def choose(cls, home: Path, cfg: CfgNode) -> Splits:
-        train, val, test = cls.read(home)
-        if not test and cfg.DATASET.get("HOLD_OUT", True):
-            train, test = hold_out(train)
-        splits = Splits(train, val, test)
-        return draw_shots(splits, cfg.DATASET.NUM_SHOTS, cfg.SEED) if cfg.DATASET.NUM_SHOTS > 0 else splits
+    def choose(self, home: Path, cfg: CfgNode) -> Splits:
+        shots, hold_out = cfg.DATASET.NUM_SHOTS, cfg.DATASET.get("HOLD_OUT", True)
+        data = _given.get() or for_training(read_labelled(home, read_options(cfg)), hold_out, shots)
+        self.title = cfg.DATASET.get("TITLE") or data.title
+        self.summary, self.unlabelled, self.pixel_range = data.summary(), data.unlabelled, data.pixel_range
+        self.read_image = PhotoReader.for_input(cfg.INPUT.SIZE[0], cfg.INPUT.RRCROP_SCALE[0], data.pixel_range)
+        return draw_shots(data.splits, shots, cfg.SEED) if shots > 0 else data.splits

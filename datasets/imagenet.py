@@ -67,6 +67,10 @@ class ImageNet(WordNetDataset):
         ]
 
     @classmethod
+    def split_folders(cls, home: Path) -> dict[str, Path]:
+        return {"train": home / "images/train", "test": home / "images/val"}
+
+    @classmethod
     def read(cls, home: Path) -> Splits:
         files = listing(home / "images/train")
         return Splits(cls.items(home, home / "images/train", files), [], cls.test_items(home, files))

@@ -60,7 +60,22 @@ def test_the_real_splits(splits, name, halves, drawn):
 
 def test_the_class_names_that_we_write_are_the_published_ones(splits):
     assert wordnet.published_names() == wordnet.read_names(splits / "imagenet")
-    assert not registry.dataset("imagenet").doubts(splits / "imagenet")
+    assert list(wordnet.read_names(splits / "imagenet").values()) == wordnet.CLIP_NAMES
+
+
+def test_too_few_shots_and_a_partial_imagenet_are_noted(data, monkeypatch):
+    assert "shots" not in load("eurosat", data, shots=5).notes
+    assert "3 of 3 classes have fewer than 6 training images" in load("eurosat", data, 6, "base").notes["shots"]
+    notes = load("imagenet", data, shots=16).notes
+    assert "fewer than 16" in notes["shots"] and "30 train images, not the published 1,281,167" in notes["sizes"]
+    assert "12 test images, not the published 10,000" in load("imagenetv2", data).notes["sizes"]
+    monkeypatch.setattr(registry.dataset("imagenet"), "sizes", (6, 30, 0, 18))
+    assert "sizes" not in load("imagenet", data, shots=2).notes
+
+
+@pytest.mark.parametrize("key", ["TITLE", "LABEL_COLUMN", "PATH_COLUMN", "IMAGE_ROOT", "CLASS_NAMES"])
+def test_the_keys_for_own_images_are_refused_elsewhere(train, key):
+    train("CoOp", **{f"DATASET.{key}": "x"}, fails=f"DATASET.{key} is for the dataset image_folder")
 
 
 @pytest.mark.parametrize("name", BENCHMARK)

@@ -1,51 +1,24 @@
-import csv
-import io
 import json
 import os
 import random
 import shutil
 
+import fitted
 import numpy as np
-import plain
 import pytest
 import torch
+import xxhash
 from filelock import FileLock
-from miniatures import pairs, picture, save, small, write_classes
-from safetensors.torch import load_file
-from sklearn.metrics import precision_score, recall_score
+from fitted import CLASSES, IMAGES
+from miniatures import picture, save, write_classes
+from PIL import Image
 
 import atprompt
 from atprompt.data.labelled import read_labelled
-from atprompt.data.spreadsheets import read_class_list
 from atprompt.engine.trainer import Trainer
-from atprompt.experiments.planning import applicable
-from atprompt.trainers.blend import discriminant
+from atprompt.images import views
 
-CLASSES, IMAGES = ["=cmd", "crème_brûlée", "train", "猫 $x$"], [picture(label, 50) for label in range(4)]
-
-
-@pytest.fixture(scope="module")
-def photos(tmp_path_factory):
-    folder = write_classes(tmp_path_factory.mktemp("photos"), CLASSES, 10)
-    (folder / "train/0.jpg").rename(folder / "train/0.JPG")
-    for litter in (
-        ".DS_Store",
-        "train/._1.jpg",
-        "train/Thumbs.db",
-        "__MACOSX/a.jpg",
-        "train/.ipynb_checkpoints/1.jpg",
-        "notes.txt",
-    ):
-        (folder / litter).parent.mkdir(exist_ok=True)
-        (folder / litter).write_text("no image")
-    (folder / "train/loop").symlink_to(folder / "train")
-    return folder
-
-
-@pytest.fixture(scope="module")
-def model(photos, mini, tmp_path_factory):
-    atprompt.fit(photos, backbone=mini, epochs=3, precision="fp32", output=(folder := tmp_path_factory.mktemp("model")))
-    return folder
+photos, model = fitted.photos, fitted.model  # fixtures
 
 
 def test_fit_is_quiet_and_changes_no_global_state(photos, mini, capfd, tmp_path, monkeypatch):
@@ -124,20 +97,6 @@ def test_a_model_among_the_photos_is_no_class_and_odd_endings_are_images(cli, mi
     cli("predict", "model", "a", "--classes", "cat,dog", fails="--classes cat dog")
 
 
-@pytest.mark.parametrize(
-    ("name", "text", "message"),
-    [
-        ("a.csv", "cat\nlabel\ndog", "header or a class"),
-        ("a.txt", "0\tcat\n1\tdog", "which cell"),
-        ("a.txt", "cat, dog", "one line"),
-    ],
-)
-def test_ambiguous_class_lists(tmp_path, name, text, message):
-    (tmp_path / name).write_text(text)
-    with pytest.raises(atprompt.UserError, match=message):
-        read_class_list(tmp_path / name)
-
-
 def test_too_many_classes_are_refused(photos, monkeypatch):
     monkeypatch.setattr("atprompt.data.class_names.MAX_CLASSES", 3)
     with pytest.raises(atprompt.UserError, match="the limit is 3"):
@@ -147,7 +106,7 @@ def test_too_many_classes_are_refused(photos, monkeypatch):
 def test_split_folders_serve_fit_train_and_sweeps(cli, mini, tmp_path):
     for split, count in [("Train", 4), ("valid", 1), ("test", 2)]:
         write_classes(tmp_path / "data" / split, ["a", "b"], count, first=10 * count)
-    assert list(map(len, read_labelled(tmp_path / "data"))) == [8, 2, 4]
+    assert list(map(len, read_labelled(tmp_path / "data").splits)) == [8, 2, 4]
     assert len(atprompt.fit(tmp_path / "data", backbone=mini, trainer="ZeroshotCLIP").evaluation.labels) == 4
     flags = ["--root", tmp_path / "data", "--backbone", mini, "OPTIM.MAX_EPOCH", 1]
     assert "* total: 4" in cli(
@@ -156,133 +115,44 @@ def test_split_folders_serve_fit_train_and_sweeps(cli, mini, tmp_path):
     assert "image_folder" in cli("sweep", "--datasets", "image_folder", "--seeds", 1, "-o", tmp_path / "runs", *flags)
 
 
-@pytest.mark.parametrize(
-    "text",
-    [
-        'x/1.jpg,"F/A-18, two seats"\nx/2.PNG,été',
-        '\ufeffpath,label\r\nx/1.jpg,"F/A-18, two seats"\r\n\r\nx/2.PNG,e\u0301te\u0301 \r\n,\r\n',
-        "sep=;\nMy photos;;\n\n;Label;File Name;notes\n;F/A-18, two seats;x\\1.jpg;old\n;été;./x/2.PNG;\n",
-        "id\tclass\timage_path\n1\tF/A-18, two seats\tx/1.jpg\n2\tété\tx/2.PNG\n",
-    ],
-)
-def test_csvs_as_people_save_them(tmp_path, text):
-    (tmp_path / "list.csv").write_bytes(text.encode())
-    expected = [(f"{tmp_path}/x/1.jpg", 0, "F/A-18, two seats", 0), (f"{tmp_path}/x/2.PNG", 1, "été", 0)]
-    assert read_labelled(tmp_path / "list.csv").train == expected
+def test_fit_and_train_read_a_table_alike(cli, mini, tmp_path):
+    write_classes(tmp_path / "pets", ["x", "y"], 5)
+    rows = [f"{folder}/{i}.jpg,{label},{i % 2}" for label, folder in enumerate("xy") for i in range(5)]
+    (table := tmp_path / "pets/labels.csv").write_text("\n".join(["file,kind,view", *rows]))
+    (tmp_path / "names.txt").write_text("lynx\ncat")
+    flags = ["--backbone", mini, "--epochs", 1, "--label-column", "kind"]
+    assert "Numbers mean nothing" in cli("fit", table, "-o", tmp_path / "numbers", *flags)
+    out = cli("fit", table, "-o", tmp_path / "named", *flags, "--class-names", tmp_path / "names.txt")
+    assert out.startswith("2 classes, from labels.csv (labels in 'kind', images in 'file'): cat, lynx\nImages: 8 train")
+    classifier = atprompt.fit(table, backbone=mini, epochs=3, label_column="kind", class_names=["lynx", "cat"])
+    assert classifier.summary == out.splitlines()[:2] and classifier.predict(IMAGES[0])[0].label == "lynx"
+    flags = ["--trainer", "ZeroshotCLIP", "--dataset", "image_folder", "--root", table, "--backbone", mini]
+    keys = ["DATASET.LABEL_COLUMN", "kind", "DATASET.CLASS_NAMES", tmp_path / "names.txt"]
+    assert classifier.summary[0] in cli("train", *flags, "--output-dir", tmp_path / "run", *keys)
+    assert json.loads((tmp_path / "run/results.json").read_text())["dataset_title"] == "pets/labels"
 
 
-@pytest.mark.parametrize(
-    ("content", "message"),
-    [
-        (b"path,label\n1.jpg,cat\n2.jpg,", "line 3: 2.jpg has no label"),
-        (b"path,label\n1.jpg,cat\n2.jpg,lynx, wild", "more cells than columns"),
-        (b"path,label\n1.jpg,lynx, wild\n2.jpg,cat", "more cells than columns"),
-        (b"path,label\n0001,dog\n1.jpg,cat", "line 2"),
-        (b"1.jpg,cat\n1.jpg,dog", "twice"),
-        (b"id,filename\n0,1.jpg", "which column"),
-        (b"1.jpg,3,cat", "which column"),
-        ("1.jpg,été".encode("cp1252"), "not UTF-8"),
-        ("1.jpg,cat".encode("utf-16"), "not UTF-8"),
-    ],
-)
-def test_ambiguous_csvs_are_refused_with_the_cause(tmp_path, content, message):
-    (tmp_path / "list.csv").write_bytes(content)
-    with pytest.raises(atprompt.UserError, match=message):
-        read_labelled(tmp_path / "list.csv")
+def test_fit_lists_once_and_reads_a_large_photo_once(mini, tmp_path, monkeypatch):
+    for label in range(2):
+        (tmp_path / f"c{label}").mkdir()
+        for index in range(5):
+            picture(label, index).resize((900, 700)).save(file := tmp_path / f"c{label}/{index}.jpg")
+            os.utime(file, (0, 0))
+    listed, decoded, hashed = [], [], []
+    scandir, decode, digest = os.scandir, views.decode, xxhash.xxh3_64_intdigest
+    monkeypatch.setattr(os, "scandir", lambda path: listed.append(path) or scandir(path))
+    monkeypatch.setattr(views, "decode", lambda path, read: decoded.append(path) or decode(path, read))
+    monkeypatch.setattr(xxhash, "xxh3_64_intdigest", lambda data, **how: hashed.append(data) or digest(data, **how))
+    atprompt.fit(tmp_path, backbone=mini, epochs=2)
+    assert listed.count(tmp_path) == 1 and len(decoded) == 10 and hashed.count(file.read_bytes()) == 1
 
 
-@pytest.mark.parametrize(
-    ("name", "text"),
-    [
-        ("names.txt", "\ufeff tabby\xa0cat \r\n\r\nlynx, wild,\r\nété"),
-        ("names.csv", 'tabby cat,\n"lynx, wild",\nété,'),
-        ("names.csv", "sep=;\nMy list\nid;Class name\n1;tabby cat\n2;lynx, wild\n;\n3;été"),
-    ],
-)
-def test_class_lists(tmp_path, name, text):
-    (tmp_path / name).write_bytes(text.encode())
-    assert read_class_list(tmp_path / name) == ["tabby cat", "lynx, wild", "été"]
-
-
-def test_predict(cli, model, photos, tmp_path):
-    (tmp_path / "bad.jpg").write_text("no")
-    images = [photos / "=cmd/0.jpg", tmp_path / "bad.jpg", tmp_path / "absent.png", photos / "train"]
-    error = cli("predict", model, *images, "--format", "jsonl", "--top-k", 9, fails="bad.jpg")
-    lines = [json.loads(line) for line in cli.out.splitlines()]
-    assert "absent.png" in error and [line["label"] for line in lines] == ["=cmd", *["train"] * 10]
-    assert lines[0]["image"] == str(images[0]) and sum(lines[0]["probabilities"].values()) == pytest.approx(1, abs=1e-4)
-    rows = list(csv.reader(io.StringIO(cli("predict", model, images[0], "--format", "csv", "-k", 1))))
-    assert rows[0] == ["image", "label", "probability"] and rows[1][1] == "'=cmd"
-    assert "tabby cat" in cli("predict", model, images[0], "--classes", "tabby cat", "lynx")
-    cli("predict", model, images[0], "--classes", "Lynx", "lynx", fails="read the same")
-    cli("predict", model, model / "..", "--classes", " ", fails="is blank")
-
-
-def test_evaluate_agrees_with_scikit_learn(model, tmp_path):
-    write_classes(tmp_path, [CLASSES[1], "lynx", "TRAIN"], 3)
-    found = atprompt.load(model).evaluate(tmp_path)
-    assert found.classes == [*CLASSES, "lynx"] and sorted(set(found.labels)) == [1, 2, 4]
-    for key, score in [("precision", precision_score), ("recall", recall_score)]:
-        theirs = 100 * score(found.labels, found.predictions, labels=range(5), average=None, zero_division=0)
-        assert [row[key] or 0 for row in found.per_class] == pytest.approx(theirs)
-
-
-def test_the_discriminant_is_the_gaussian_posterior():
-    torch.manual_seed(0)
-    labels = torch.arange(3).repeat(9)
-    features = torch.randn(27, 6) + labels[:, None] / 2
-    means = torch.stack([features[labels == c].mean(0) for c in range(3)])
-    covariance = (features - means[labels]).T.cov(correction=0)
-    shrunk = covariance + covariance.trace() / 26 * torch.eye(6)
-    theirs = torch.distributions.MultivariateNormal(means, shrunk).log_prob(features[:, None])
-    theirs += (shrunk.inverse() @ covariance).trace() / 2 / (shots := torch.tensor([9, 3, 1]))
-    ours = torch.nn.functional.linear(features, *discriminant(features, labels, shots))
-    torch.testing.assert_close(ours.log_softmax(1), theirs.log_softmax(1), atol=1e-4, rtol=0)
-
-
-def test_the_default_leaves_unseen_classes_to_zero_shot_clip(model, mini, photos):
-    classifier, zero_shot = (
-        atprompt.load(model, "fp32"),
-        atprompt.fit(photos, backbone=mini, trainer="ZeroshotCLIP", precision="fp32"),
-    )
-    unseen, mixed = ["lynx", "tabby cat"], ["lynx", CLASSES[2], "tabby cat", CLASSES[0]]
-    assert plain.gap(classifier.logits(IMAGES, unseen), zero_shot.logits(IMAGES, unseen)) < 1e-6
-    together = classifier.logits(IMAGES, mixed)
-    for group in ([0, 2], [1, 3]):  # mixing changes no ranking within a group
-        alone = classifier.logits(IMAGES, [mixed[i] for i in group])
-        torch.testing.assert_close(together[:, group].softmax(1), alone.softmax(1), atol=1e-4, rtol=0)
-
-
-def test_exported_weights_work_with_plain_open_clip(cli, model, mini, tmp_path):
-    cli("export", model, "-o", tmp_path / "w.safetensors")
-    head, transform = load_file(tmp_path / "w.safetensors"), plain.open_clip.image_transform(32, is_train=False)
-    features = plain.clip(mini).encode_image(torch.stack([transform(image) for image in IMAGES]), normalize=True)
-    torch.testing.assert_close(
-        features @ head["weight"].T + head["bias"], atprompt.load(model, "fp32").logits(IMAGES), atol=0.01, rtol=0
-    )
-    cli("export", model, "-o", tmp_path / "w.safetensors", fails="exists")
-    cli("export", model, "-o", tmp_path / "x.safetensors", "--classes", "lynx", "train", fails="not linear")
-    cli("export", model, "-o", tmp_path / "x.onnx", "--classes", "lynx", "train", "=cmd")
-
-
-@pytest.mark.parametrize(
-    ("trainer", "why", "onnx"),
-    [("ATPMaPLe", "image tower", True), ("DePT", "un-normalised", True), ("CoCoOp", "every image", False)],
-)
-def test_what_has_no_class_weights(cli, photos, mini, teacher, tmp_path, trainer, why, onnx):
-    cli(
-        "fit",
-        photos,
-        "-o",
-        tmp_path,
-        "--backbone",
-        mini,
-        "--trainer",
-        trainer,
-        "--epochs",
-        1,
-        *pairs(applicable(trainer, small(teacher))),
-    )
-    cli("export", tmp_path, "-o", tmp_path / "w.safetensors", fails=why)
-    cli("export", tmp_path, "-o", tmp_path / "m.onnx", fails=None if onnx else why)
-    assert (tmp_path / "m.onnx").exists() == onnx and not (tmp_path / "w.safetensors").exists()
+def test_the_pixel_range_is_printed_and_kept_for_predict(cli, mini, tmp_path):
+    noise = np.random.default_rng(0).random((2, 6, 20, 20), np.float32)
+    for label, index in np.ndindex(2, 6):
+        (folder := tmp_path / "radar" / ["calm", "rough"][label]).mkdir(parents=True, exist_ok=True)
+        Image.fromarray(-30 + 15 * label + 10 * noise[label, index]).save(folder / f"{index}.tif")
+    assert "as black" in cli("fit", tmp_path / "radar", "-o", tmp_path / "model", "--backbone", mini, "--epochs", 1)
+    classifier = atprompt.load(tmp_path / "model")
+    assert classifier.read_image.pixel_range == pytest.approx((-30, -5), abs=0.1)
+    assert [each.label for each in classifier.predict(tmp_path / "radar")] == ["calm"] * 6 + ["rough"] * 6

@@ -3,24 +3,27 @@ import os
 import time
 
 import numpy as np
+import pillow_heif
 import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from miniatures import picture, write_classes
-from PIL import Image
+from PIL import Image, ImageOps, PngImagePlugin
 from scipy.stats import ks_2samp
 from torchvision import transforms as T
 
 from atprompt.clip.backbone import load_backbone
 from atprompt.images import store
+from atprompt.images.contents import contents_of, shared_range
 from atprompt.images.crops import Crop, mix, render, windows
 from atprompt.images.features import frozen_features
-from atprompt.images.reading import UnreadableImage, decode, read_photo, read_plain
+from atprompt.images.reading import PhotoReader, UnreadableImage, decode, read_plain
 from atprompt.images.threads import spread
 from atprompt.images.views import ImageSet, Preprocess
 
 CPU, HOW = torch.device("cpu"), Preprocess(32, (0.5, 0.4, 0.3), (0.2, 0.3, 0.4))
+read_photo = PhotoReader()
 BICUBIC = T.InterpolationMode.BICUBIC
 
 
@@ -162,3 +165,87 @@ def test_jpegs_that_skip_pil_decode_to_the_same_bytes(tmp_path):
 @pytest.mark.parametrize("delay", [0, 0.001])
 def test_spread_keeps_the_order(delay):
     assert list(spread(lambda x: time.sleep(delay) or -x, range(50), 4)) == [-x for x in range(50)]
+
+
+@pytest.mark.parametrize("ending", ["jpg", "png", "tif", "webp"])
+def test_every_orientation_is_undone_as_pillow_does(tmp_path, ending):
+    for orientation in range(1, 9):
+        exif = Image.Exif()
+        exif[0x0112] = orientation
+        picture(0, 0).save(file := tmp_path / f"{orientation}.{ending}", exif=exif)
+        with Image.open(file) as image:
+            assert np.array_equal(decode(file, read_photo), ImageOps.exif_transpose(image))
+
+
+def test_a_tag_of_the_wrong_type_does_not_stop_a_photo_from_turning(tmp_path):
+    orientation, resolution_as_text = "0112 0003 00000001 00080000", "011b 0002 00000004 33303000"
+    exif = b"Exif\0\0MM" + bytes.fromhex(f"002a 00000008 0002 {orientation} {resolution_as_text} 00000000")
+    picture(0, 0, (40, 20)).save(tmp_path / "phone.jpg", exif=exif)
+    assert read_photo(tmp_path / "phone.jpg").size == (20, 40)
+
+
+def test_heic(tmp_path):
+    pillow_heif.from_pillow(Image.new("RGB", (64, 48), (200, 40, 90))).save(tmp_path / "IMG_1.HEIC", quality=95)
+    assert np.abs(decode(tmp_path / "IMG_1.HEIC", read_photo) - [200, 40, 90]).max() < 6
+
+
+def test_any_failure_of_a_decoder_names_the_image(tmp_path, monkeypatch):
+    picture(0, 0).save(tmp_path / "odd.png")
+    monkeypatch.setattr(PngImagePlugin.PngImageFile, "load_prepare", lambda self: [][0])
+    for read in (read_plain, read_photo):
+        with pytest.raises(UnreadableImage, match=r"odd\.png: list index"):
+            read(tmp_path / "odd.png")
+
+
+def test_jpegs_are_the_same_without_simplejpeg(tmp_path, monkeypatch):
+    picture(0, 0).save(tmp_path / "a.jpg")
+    usual = decode(tmp_path / "a.jpg", read_plain)
+    monkeypatch.setattr("atprompt.images.reading.simplejpeg", None)
+    assert np.array_equal(decode(tmp_path / "a.jpg", read_plain), usual)
+
+
+@given(st.integers(1, 12_000), st.integers(1, 12_000))
+def test_a_shrunk_photo_still_fills_every_crop(width, height):
+    size = PhotoReader.for_input(224, 0.08).shrunk((width, height))
+    if size != (width, height):
+        lengths = windows(np.tile(size, (500, 1)), mix(np.arange(500, dtype=np.uint64), 1), Crop(), 224)[..., 1]
+        assert lengths.min() >= 224
+    assert size[0] * size[1] < 1_900_000 or min(size) < 336
+
+
+def test_only_users_large_photos_shrink(tmp_path):
+    large, reader = picture(0, 0, (8, 6)).resize((800, 600)), PhotoReader.for_input(32, 0.08)
+    large.save(tmp_path / "a.jpg", quality=95)
+    small = decode(tmp_path / "a.jpg", reader)
+    assert small.shape == (114, 151, 3) and np.abs(small - np.asarray(large.resize((151, 114)), int)).mean() < 1.5
+    assert decode(tmp_path / "a.jpg", read_plain).shape == (600, 800, 3)
+    with Image.open(tmp_path / "a.jpg") as theirs:
+        assert reader(theirs).size == (151, 114) and theirs.size == (800, 600)
+
+
+def test_stored_features_depend_on_the_reader(tmp_path):
+    picture(0, 0).save(tmp_path / "a.png")
+    readers = [read_plain, PhotoReader(), PhotoReader((0, 4095)), PhotoReader.for_input(32, 0.08)]
+    assert len({ImageSet([tmp_path / "a.png"], CPU, read).centred().identity() for read in readers}) == 4
+
+
+@pytest.mark.parametrize(
+    ("kind", "low", "high"), [(np.uint16, 0, 4095), (np.float32, 0, 1.02), (np.float32, -30, -5), (np.int32, -900, 900)]
+)
+def test_a_set_of_deep_images_shares_one_range(tmp_path, kind, low, high):
+    ramp, files = np.linspace(0, 1, 10_000).reshape(100, 100), [tmp_path / "dim.tif", tmp_path / "full.tif"]
+    for file, shape in zip(files, [ramp / 2, ramp]):
+        values = (low + shape * (high - low)).astype(kind)
+        values[0, 0] = 60_000  # a hot pixel
+        Image.fromarray(values).save(file)
+    reader = PhotoReader(shared_range(map(contents_of, files)))
+    for file, shape in zip(files, [ramp / 2, ramp]):
+        assert np.abs(decode(file, reader)[1:, :, 0] - 255 * shape[1:]).max() < 1.5
+
+
+def test_a_full_range_stays_and_pixels_without_data_are_ignored(tmp_path):
+    Image.fromarray(np.linspace(900, 60_000, 400).reshape(20, 20).astype(np.uint16)).save(tmp_path / "full.png")
+    assert shared_range([contents_of(tmp_path / "full.png")]) == (0, 65535)
+    values = np.array([[-9999, np.nan, -3.4e38, 10, 10, 20, 20]], np.float32)
+    Image.fromarray(values).save(tmp_path / "map.tif", tiffinfo={42113: "-9999"})
+    assert shared_range([contents_of(tmp_path / "map.tif")]) == (10, 20)

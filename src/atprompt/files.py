@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import uuid
 from pathlib import Path
 from typing import Any
@@ -44,8 +45,14 @@ def read_json(path: Path) -> Any:
 
 
 def read_text(path: Path) -> str:
-    """The text of a UTF-8 file that a user wrote."""
-    try:
-        return path.read_text(encoding="utf-8-sig")
-    except UnicodeDecodeError as error:
-        raise UserError(f"{path} is not UTF-8 text. Save it as UTF-8 (in Excel: 'CSV UTF-8').") from error
+    """The text of a file that a user wrote: UTF-8, UTF-16 with its byte-order mark, or Western Windows text."""
+    from bs4.dammit import UnicodeDammit
+
+    if not (content := path.read_bytes()):
+        return ""
+    decoded = UnicodeDammit(content, user_encodings=["utf-8", "cp1252"])
+    text, encoding = decoded.unicode_markup or "", decoded.original_encoding or ""
+    western = encoding == "cp1252" and not re.search(r"[^\0-\x7f\s]{3}", text)  # other scripts come out as such runs
+    if "\0" in text or not (western or encoding.startswith("utf")):
+        raise UserError(f"{path} is not UTF-8 text. Save it as UTF-8 (in Excel: 'CSV UTF-8').")
+    return re.sub(r"\r\n?", "\n", text)

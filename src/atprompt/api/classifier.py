@@ -15,9 +15,11 @@ from torch import Tensor
 from atprompt import registry
 from atprompt.api.evaluation import Evaluation
 from atprompt.clip.backbone import pick_device
-from atprompt.data.class_names import check_names
+from atprompt.data.class_names import check_names, is_number, match_names, name_key, some
+from atprompt.data.dividing import for_evaluation
 from atprompt.data.folders import expand
 from atprompt.data.labelled import read_labelled
+from atprompt.data.rows import ClassNames, ReadOptions
 from atprompt.engine import models
 from atprompt.engine.checkpoint import Checkpoint
 from atprompt.engine.feed import CHUNK
@@ -25,9 +27,9 @@ from atprompt.engine.folder import RunFolder
 from atprompt.engine.method import Method, Scorer
 from atprompt.engine.releases import CLASSES
 from atprompt.errors import UserError, require
-from atprompt.images.reading import ImageLike, UnreadableImage, read_photo
+from atprompt.formats import printable
+from atprompt.images.reading import ImageLike, PhotoReader, UnreadableImage, refuse_unreadable
 from atprompt.images.views import ImageSet
-from atprompt.prompts.prompt import find_classes
 
 PathLike = str | os.PathLike[str]
 Images = ImageLike | Iterable[ImageLike]
@@ -46,6 +48,7 @@ class Classifier:
     def __init__(self, model: Method, checkpoint: Checkpoint) -> None:
         self.model, self.checkpoint = model, checkpoint
         self.evaluation: Evaluation | None = None  # `fit` leaves its held-out results here
+        self.summary: list[str] = []  # and here, what it understood of its data
         self._scorer: tuple[list[str], Scorer] | None = None
 
     def __repr__(self) -> str:
@@ -59,24 +62,47 @@ class Classifier:
     def attributes(self) -> list[str]:
         return list(self.checkpoint.settings.get("TRAINER.ATPROMPT.ATTRIBUTES", []))
 
+    @property
+    def read_image(self) -> PhotoReader:
+        """Reads an image as the training images were read."""
+        pixel_range = self.checkpoint.notes.get("pixel_range")
+        size, smallest_crop = self.model.preprocess.size, self.model.cfg.INPUT.RRCROP_SCALE[0]
+        return PhotoReader.for_input(size, smallest_crop, tuple(pixel_range) if pixel_range else None)
+
+    @property
+    def training_digests(self) -> set[str] | None:
+        """What recognises the training images. None for a model that does not record them."""
+        digests = self.checkpoint.notes.get("training_digests")
+        return None if digests is None else set(digests)
+
     def names(self, classes: Sequence[str] | None) -> list[str]:
         require(not isinstance(classes, str), f"`classes` takes a list of names, such as [{classes!r}].")
         names = self.classes if classes is None else list(classes)
         require(names, "There are no class names to choose from. Give some as `classes`.")
         return names
 
+    def trained_names(self, classes: Sequence[str] | None) -> list[str | None]:
+        """For each name, the trained class that it is, whatever its case, spaces and punctuation; None if unseen."""
+        names, trained = self.names(classes), self.classes
+        check_names(names, distinct=False)
+        return [None if index is None else trained[index] for index in match_names(names, trained)]
+
+    def _as_trained(self, classes: Sequence[str] | None) -> list[str]:
+        """The names as the model is to read them: "Sea Lake" becomes the trained "SeaLake"."""
+        pairs = zip(self.names(classes), self.trained_names(classes))
+        return [trained if trained and name_key(trained) != name_key(name) else name for name, trained in pairs]
+
     def distinct_names(self, classes: Sequence[str] | None) -> list[str]:
-        """For results that go by name. The trained classes may repeat a name, as ImageNet's do."""
-        if (names := self.names(classes)) != self.classes:
-            check_names(names)
-        return names
+        """As the model reads them, for results that go by name. Trained classes may repeat one, as ImageNet's do."""
+        if self.names(classes) != self.classes:
+            check_names(self.names(classes))
+        return self._as_trained(classes)
 
     @torch.no_grad()
     def scorer(self, classes: Sequence[str] | None = None) -> Scorer:
         names = self.names(classes)
         if not self._scorer or self._scorer[0] != names:
-            check_names(names, distinct=False)
-            self._scorer = names, self.model.scorer(names)
+            self._scorer = names, self.model.scorer(self._as_trained(names))
         return self._scorer[1]
 
     @torch.no_grad()
@@ -85,11 +111,10 @@ class Classifier:
     ) -> Iterator[tuple[list[ImageLike], Tensor]]:
         """Sources and their logits, a batch at a time. Given `skipped`, unreadable images go there."""
         sources = expand([images] if isinstance(images, str | os.PathLike | Image.Image) else images)
+        device = self.model.clip.device
         while batch := list(islice(sources, CHUNK * self.model.clip.batch)):
             failed: dict[int, UnreadableImage] = {}
-            views = ImageSet(
-                batch, self.model.clip.device, read_photo, failed=None if skipped is None else failed
-            ).centred()
+            views = ImageSet(batch, device, self.read_image, failed=None if skipped is None else failed).centred()
             logits = score(self.model.encode_views(views)).cpu()
             good = [index for index in range(len(batch)) if index not in failed]
             if skipped is not None:
@@ -110,8 +135,8 @@ class Classifier:
     ) -> Iterator[Prediction]:
         """Predictions one at a time, in bounded memory. Given `skipped`, unreadable images go there."""
         require(top_k > 0, f"top-k must be above 0, not {top_k}.")
-        names = self.distinct_names(classes)
-        for sources, logits in self._batches(images, self.scorer(names), skipped):
+        names, score = self.names(classes), self.scorer(self.distinct_names(classes))
+        for sources, logits in self._batches(images, score, skipped):
             chances, indices = logits.softmax(1).topk(min(top_k, len(names)))
             for source, row, which in zip(sources, chances.tolist(), indices.tolist()):
                 likeliest: dict[str, float] = defaultdict(float)  # ImageNet has two classes called "missile"
@@ -122,22 +147,57 @@ class Classifier:
     def predict(self, images: Images, classes: Sequence[str] | None = None, top_k: int = 5) -> list[Prediction]:
         return list(self.stream(images, classes, top_k))
 
-    def evaluate(self, data: PathLike, classes: Sequence[str] | None = None) -> Evaluation:
-        """Score a folder per class or a CSV, on its test split if it has one.
+    def evaluate(
+        self,
+        data: PathLike,
+        classes: Sequence[str] | None = None,
+        *,
+        label_column: str = "",
+        path_column: str = "",
+        image_root: PathLike = "",
+        class_names: ClassNames = "",
+        verbose: bool = False,
+    ) -> Evaluation:
+        """Score labelled images: their test split, else their validation split, else all of them.
 
-        By default the trained classes compete with any others in `data`.
+        Images that the model was trained on, and their copies, are left out.
+
+        Args:
+            data: A folder or a table, in any form that `fit` takes.
+            classes: The names to choose among. By default, the trained classes and any others in `data`.
+            label_column, path_column, image_root, class_names: As for `fit`.
+            verbose: Print what was understood of the data, which is also the result's `summary`.
         """
-        splits = read_labelled(Path(data))
-        items = splits.test or splits.val or splits.train
+        names = self.names(classes)
+        options = ReadOptions(label_column, path_column, os.fspath(image_root), class_names)
+        labelled = for_evaluation(read_labelled(Path(data), options, names), self.training_digests)
+        items = labelled.splits.test
         present = list(dict.fromkeys(item.classname for item in items))
-        names = self.classes if classes is None else self.names(classes)
-        unseen = [name for name, index in zip(present, find_classes(present, names)) if index is None]
-        require(classes is None or not unseen, f"{data} has images of {unseen[:5]}, which are not among `classes`.")
+        unseen = [name for name, index in zip(present, match_names(present, names)) if index is None]
+        require(
+            unseen != present or not all(map(is_number, present)),
+            f"The labels of {data} are numbers, and the classes are {some(names)}. Name them with --class-names.",
+        )
+        require(classes is None or not unseen, f"{data} has images of {some(unseen)}, which are not among `classes`.")
+        labels = {name: index for name, index in zip(present, match_names(present, names)) if index is not None}
+        labels |= {name: index for index, name in enumerate(unseen, len(names))}
         names += unseen
-        labels = {name: index or 0 for name, index in zip(present, find_classes(present, names))}
-        batches = self._batches([item.impath for item in items], self.scorer(names))
+        summary = labelled.summary() + self.naming_remarks(names)
+        if verbose:
+            print(*summary, sep="\n", flush=True)
+        failed: list[UnreadableImage] = []
+        batches = self._batches([item.impath for item in items], self.scorer(names), failed)
         guesses = torch.cat([logits.argmax(1) for _, logits in batches]).tolist()
-        return Evaluation(names, [labels[item.classname] for item in items], guesses)
+        refuse_unreadable(failed, "nothing was scored")
+        return Evaluation(names, [labels[item.classname] for item in items], guesses, summary=summary)
+
+    def naming_remarks(self, classes: Sequence[str] | None) -> list[str]:
+        """Lines that list the names taken as other spellings of trained classes, and those taken as unseen."""
+        names = self.names(classes)
+        respelled = [f"{name} as {read}" for name, read in zip(names, self._as_trained(names)) if name != read]
+        unseen = [name for name, trained in zip(names, self.trained_names(names)) if trained is None]
+        listed = {"Read as trained classes": respelled, "Not trained on, so known by name alone": unseen}
+        return [printable(f"{title}: {', '.join(entries)}") for title, entries in listed.items() if entries]
 
     def save(self, path: PathLike, overwrite: bool = False) -> None:
         """Write one small file: `path` if that ends in .safetensors, else a file in that folder."""

@@ -1,7 +1,7 @@
 """How a classifier did on labelled images."""
 
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +21,7 @@ class Evaluation:
     labels: list[int]
     predictions: list[int]
     zero_shot: "Evaluation | None" = None
+    summary: list[str] = field(default_factory=list)  # what was understood of the data
 
     def __repr__(self) -> str:
         return self.sheet().terminal()

@@ -4,6 +4,7 @@ import os
 import shutil
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
+from dataclasses import replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -18,9 +19,13 @@ from atprompt.api.evaluation import Evaluation
 from atprompt.config.merge import merge
 from atprompt.config.tree import convert
 from atprompt.console import progress, silenced
+from atprompt.data.copies import digests_of
+from atprompt.data.dividing import for_training
 from atprompt.data.folders import UNFINISHED
 from atprompt.data.items import visible
-from atprompt.data.labelled import read_labelled
+from atprompt.data.labelled import LabelledImages, read_labelled
+from atprompt.data.rows import ClassNames
+from atprompt.datasets.image_folder import already_read, read_options
 from atprompt.engine import models
 from atprompt.engine.feed import features, frozen
 from atprompt.engine.folder import RunFolder
@@ -29,10 +34,7 @@ from atprompt.engine.trainer import Trainer
 from atprompt.errors import UserError, require
 from atprompt.experiments.planning import applicable
 from atprompt.files import write_json
-from atprompt.formats import printable
-from atprompt.images.reading import UnreadableImage, read_photo
-from atprompt.images.threads import spread
-from atprompt.images.views import ImageSet
+from atprompt.images.reading import refuse_unreadable
 from atprompt.prompts.prompt import template_features
 
 DEFAULT_TRAINER, SEARCH = "ATPBlend", "AttributeSearch"
@@ -53,6 +55,10 @@ OWN_KEYS = (
 def fit(
     data: PathLike,
     *,
+    label_column: str = "",
+    path_column: str = "",
+    image_root: PathLike = "",
+    class_names: ClassNames = "",
     trainer: str = DEFAULT_TRAINER,
     backbone: str | None = None,
     attributes: Sequence[str] | None = None,
@@ -67,7 +73,11 @@ def fit(
     output: PathLike | None = None,
     verbose: bool = False,
 ) -> Classifier:
-    """Train on `data`: a folder per class, with or without train/val/test folders, or a CSV of paths and labels.
+    """Train on `data`: a folder of labelled images, or a table of paths and labels.
+
+    `label_column` and `path_column` choose a table's columns, and `image_root` says where its images lie.
+    `class_names` names labels that are numbers: a list, {label: name}, or a file. What was understood of the data
+    is the result's `summary`, which `verbose` prints before training.
 
     Without a test split, a fifth of each class is held out unless `hold_out` is False. The scores on those images
     are the result's `evaluation`, which is None if there are none. `attributes` are words, or "search". `settings`
@@ -76,7 +86,7 @@ def fit(
     kind, folder = registry.trainer(trainer), Path(output).expanduser() if output else None
     words = None if attributes is None else convert("attributes", attributes, [])
     require(
-        isinstance(data, str | os.PathLike), f"The data is the path of a folder or CSV, not a {type(data).__name__}."
+        isinstance(data, str | os.PathLike), f"The data is the path of a folder or table, not a {type(data).__name__}."
     )
     require(
         trainer != SEARCH, "The search finds attributes, not a classifier. Ask for the attributes 'search' instead."
@@ -89,15 +99,14 @@ def fit(
     require(epochs is None or epochs >= 0, f"epochs must not be negative, but is {epochs}.")
     if folder:
         _check_output(folder)
-    splits = read_labelled(Path(data))
-    require(
-        len({item.label for item in splits.train}) >= 2,
-        f"{data} needs training images of two classes or more, in a folder each.",
-    )
     given = {
         "TRAINER.NAME": trainer,
         "DATASET.NAME": "ImageFolder",
         "DATASET.ROOT": os.path.abspath(os.path.expanduser(data)),
+        "DATASET.LABEL_COLUMN": label_column,
+        "DATASET.PATH_COLUMN": path_column,
+        "DATASET.IMAGE_ROOT": os.fspath(image_root),
+        "DATASET.CLASS_NAMES": os.fspath(class_names) if isinstance(class_names, str | os.PathLike) else None,
         "DATASET.NUM_SHOTS": shots,
         "DATASET.TEMPLATE": template,
         "DATASET.HOLD_OUT": hold_out,
@@ -110,14 +119,18 @@ def fit(
         "TEST.NO_TEST": True,
     }
     chosen = {key: value for key, value in given.items() if value is not None} | dict(settings or {})
+    labelled = _read(chosen, class_names)
+    if verbose:
+        print(*labelled.summary(), sep="\n", flush=True)
 
     with ExitStack() as stack:
+        stack.enter_context(already_read(labelled))
         stack.enter_context(torch.inference_mode(False))
         stack.enter_context(torch.enable_grad())
         stack.enter_context(silenced(bars=verbose))
         files = [
             (item, os.path.exists(item.impath) and os.stat(item.impath).st_mtime_ns)
-            for split in splits
+            for split in labelled.splits
             for item in split
         ]
         identity = xxhash.xxh3_64_hexdigest(ascii([chosen, words, files]).encode())
@@ -138,6 +151,7 @@ def fit(
             except Timeout:
                 raise UserError(f"Another process is fitting into {folder}. Wait, or choose another folder.") from None
             _check_output(folder)
+        seen: set[str] = set()
         if searching:
             own = {
                 "TRAINER.NAME": SEARCH,
@@ -145,12 +159,18 @@ def fit(
                 "OPTIM.MAX_EPOCH": -1,
                 "OUTPUT_DIR": str(work / "search"),
             }
-            registry.trainer(SEARCH)(merge([applicable(SEARCH, chosen), own, for_search])).train()
+            search = registry.trainer(SEARCH)(merge([applicable(SEARCH, chosen), own, for_search]))
+            search.train()
+            seen = _learnt_from(search)
+            del search  # with the images that it keeps
             learner = kind(merge([chosen, {"TRAINER.ATPROMPT.ATTRIBUTES_FROM": own["OUTPUT_DIR"]}]))
         learner.train()
         classifier = Classifier(learner.model.eval(), models.open_checkpoint(learner.folder.path))
         classifier.evaluation = _evaluate(learner)
+        classifier.summary = labelled.summary()
         classifier.checkpoint.notes["images"] = len(learner.dataset.train_x)
+        classifier.checkpoint.notes["pixel_range"] = labelled.pixel_range
+        classifier.checkpoint.notes["training_digests"] = digests_of(sorted(seen | _learnt_from(learner)))
         if folder:
             _save(classifier, folder)
     if folder:
@@ -170,25 +190,46 @@ def _save(classifier: Classifier, folder: Path) -> None:
     """The model goes last, since it is what marks the folder as finished."""
     scores = classifier.evaluation.to_json() if classifier.evaluation else {"accuracy": None}
     described = {"trainer": classifier.checkpoint.trainer, "attributes": classifier.attributes}
+    described["data"] = classifier.summary
     write_json(RunFolder(folder).results, scores | described)
     if classifier.evaluation:
         classifier.evaluation.draw(folder / "confusion.png")
     classifier.checkpoint.save(RunFolder(folder).model)
 
 
+def _read(chosen: dict[str, Any], class_names: ClassNames) -> LabelledImages:
+    """The data as the dataset image_folder would read it under the `chosen` settings."""
+    cfg = merge([{key: value for key, value in chosen.items() if key.startswith(("DATASET.", "TRAINER.NAME"))}])
+    options = read_options(cfg)
+    if not isinstance(class_names, str | os.PathLike):  # a config key can only name a file
+        options = replace(options, class_names=class_names)
+    labelled = read_labelled(Path(cfg.DATASET.ROOT), options)
+    require(
+        len({item.label for item in labelled.splits.train}) >= 2,
+        f"{labelled.path} needs training images of two classes or more, in a folder each or labelled in a table.",
+    )
+    return for_training(labelled, cfg.DATASET.HOLD_OUT, cfg.DATASET.NUM_SHOTS)
+
+
 def _check_images(trainer: Trainer) -> None:
-    """Name every unreadable image at once, before any training."""
-    sources = [item.impath for feed in trainer.feeds.values() for item in feed.items]
-    failed: dict[int, UnreadableImage] = {}
-    images = ImageSet(sources, trainer.device, read_photo, failed=failed)
-    with progress("Reading", len(sources), unit="image") as bar:
-        for _ in spread(lambda index: images.decode(index).shape, range(len(sources)), images.workers):
-            bar.update()
-    problems = [printable(str(failed[index])) for index in sorted(failed)]
-    if problems:
-        raise UnreadableImage(
-            "\n".join([f"{len(problems):,} of the images cannot be read, so nothing was trained.", *problems])
-        )
+    """Name every unreadable image at once, before any training. What is decoded here is kept for the training."""
+    failed = []
+    with progress("Reading", sum(map(len, trainer.feeds.values())), unit="image") as bar:
+        for feed in trainer.feeds.values():
+            for error in feed.images.preload():
+                failed += [error] if error else []
+                bar.update()
+    refuse_unreadable(failed, "nothing was trained")
+
+
+def _learnt_from(trainer: Trainer) -> set[str]:
+    """The images that shaped a trainer's result, be it only through the choice of an epoch or of attributes."""
+    if not trainer.learns:
+        return set()
+    items = [*trainer.dataset.train_x, *trainer.feeds["train"].items]
+    if trainer.test_split == "val" or trainer.cfg.TEST.FINAL_MODEL == "best_val":
+        items += trainer.feeds["val"].items
+    return {item.impath for item in items}
 
 
 @torch.no_grad()

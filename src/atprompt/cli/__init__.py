@@ -15,8 +15,9 @@ from atprompt.errors import UserError
 
 # Command: its module, and what it does. The module has `<command>_arguments(parser)` and `<command>(args)`.
 COMMANDS = {
-    "fit": ("classifier", "train a classifier on a folder or CSV of images"),
+    "fit": ("classifier", "train a classifier on a folder or table of images"),
     "predict": ("classifier", "classify images with a trained model"),
+    "evaluate": ("classifier", "score a trained model on labelled images"),
     "export": ("classifier", "write a model's class weights, or the model as ONNX"),
     "train": ("training", "train or test one run, with CoOp's flags and keys"),
     "protocol": ("training", "run one step of a paper's protocol, as the scripts do"),

@@ -1,9 +1,10 @@
-"""`atprompt fit`, `predict` and `export`."""
+"""`atprompt fit`, `predict`, `evaluate` and `export`."""
 
 import json
 import os
 import sys
 from argparse import ArgumentParser, Namespace
+from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -30,26 +31,43 @@ def _add_model(parser: ArgumentParser) -> None:
     )
 
 
-def _classes(args: Namespace) -> list[str] | None:
+def _add_data(parser: ArgumentParser) -> None:
+    parser.add_argument("data", help="a folder of labelled images, or a table: CSV, TSV, Excel, JSON Lines or Parquet")
+    add = parser.add_argument_group("data that could be read in several ways").add_argument
+    add("--label-column", metavar="NAME", help="the header of a table's labels, or their column's number from 1")
+    add("--path-column", metavar="NAME", help="the same for its image paths or ids")
+    add("--image-root", metavar="DIR", help="the folder of its images (default: the table's own)")
+    add("--class-names", metavar="FILE", help="names for labels that are numbers, one a line")
+
+
+def _classes(args: Namespace, trained: Sequence[str] = ()) -> list[str] | None:
+    """The names of --classes or --classes-file. A `trained` name is a class even if a folder shares it."""
     from atprompt.data.folders import is_image
     from atprompt.data.spreadsheets import read_class_list
 
     require(not (args.classes and args.classes_file), "Give either --classes or --classes-file.")
-    for name in args.classes or []:
+    if not args.classes:
+        return read_class_list(args.classes_file.expanduser()) if args.classes_file else None
+    names = [name.strip(",;") for name in args.classes if name.strip(",;")]
+    all_folders = all(map(os.path.isdir, names))  # as when the command is run among the class folders
+    for name in names:
+        require(len(names) > 1 or "," not in name, f"Separate classes with spaces: --classes {name.replace(',', ' ')}")
+        if name in trained:
+            continue
+        require(not is_image(name), f"{name} is an image, not a class. Put images before --classes.")
+        is_list = os.path.isfile(name) or name.lower().endswith((".txt", ".csv", ".tsv", ".json", ".xlsx"))
+        require(not is_list, f"{name} is a file, not a class. For a list of names, use --classes-file {name}")
+        is_folder = name.endswith(("/", "\\")) or (os.path.isdir(name) and ("/" in name or not all_folders))
         require(
-            len(args.classes) > 1 or "," not in name,
-            f"Separate classes with spaces: --classes {name.replace(',', ' ')}",
+            not is_folder,
+            f"{name} is a folder, not a class. Put folders before --classes. If it is a class, use --classes-file.",
         )
-        require(
-            not (os.path.isfile(name) and is_image(name)),
-            f"{name} is an image, not a class. Put images before --classes.",
-        )
-    return read_class_list(args.classes_file) if args.classes_file else args.classes
+    return names
 
 
 def fit_arguments(parser: ArgumentParser) -> None:
     add = parser.add_argument
-    add("data", help="a folder per class, with or without train/val/test folders, or a CSV of paths and labels")
+    _add_data(parser)
     add("-o", "--output", default="model", metavar="DIR", help="a new folder for the model (default: model)")
     add("--trainer", help="default: ATPBlend, our own")
     add("--backbone", help=BACKBONE_HELP)
@@ -86,7 +104,7 @@ def fit(args: Namespace) -> None:
 
 def predict_arguments(parser: ArgumentParser) -> None:
     _add_model(parser)
-    parser.add_argument("images", nargs="+", metavar="IMAGE", help="files, and folders to search")
+    parser.add_argument("images", nargs="*", metavar="IMAGE", help="files, and folders to search")
     parser.add_argument(
         "-k", "--top-k", type=int, default=3, metavar="K", help="classes to show for each image (default: 3)"
     )
@@ -112,7 +130,11 @@ def predict(args: Namespace) -> int:
     from atprompt.formats import csv_line, printable
     from atprompt.images.reading import UnreadableImage
 
-    classes, classifier = _classes(args), load(args.model, args.precision, device=args.device, backbone=args.backbone)
+    require(args.images, "Name the images or folders to classify, and put them before --classes.")
+    classifier = load(args.model, args.precision, device=args.device, backbone=args.backbone)
+    classes = _classes(args, classifier.classes)
+    for remark in classifier.naming_remarks(classes):
+        print(remark, file=sys.stderr)
     skipped: list[UnreadableImage] = []
     count = 0
     try:
@@ -128,6 +150,20 @@ def predict(args: Namespace) -> int:
             print(f"Error: {printable(str(error))}", file=sys.stderr)
     require(count or skipped, f"There are no images in {', '.join(args.images)}.")
     return int(bool(skipped))
+
+
+def evaluate_arguments(parser: ArgumentParser) -> None:
+    _add_model(parser)
+    _add_data(parser)
+    _add_device(parser)
+
+
+def evaluate(args: Namespace) -> None:
+    from atprompt.api.classifier import load
+
+    classifier = load(args.model, args.precision, device=args.device, backbone=args.backbone)
+    options = {name: getattr(args, name) or "" for name in ("label_column", "path_column", "image_root", "class_names")}
+    print(classifier.evaluate(args.data, _classes(args, classifier.classes), **options, verbose=True), end="")
 
 
 def export_arguments(parser: ArgumentParser) -> None:
@@ -149,7 +185,6 @@ def export(args: Namespace) -> None:
     writers = {".safetensors": export_weights, ".onnx": export_onnx}
     require(args.output.suffix in writers, "End the output's name in .safetensors for class weights, or in .onnx.")
     require(not args.output.exists(), f"{args.output} exists. Choose another name, or remove it.")
-    gap = writers[args.output.suffix](
-        load(args.model, "fp32", device="cpu", backbone=args.backbone), args.output, _classes(args)
-    )
+    classifier = load(args.model, "fp32", device="cpu", backbone=args.backbone)
+    gap = writers[args.output.suffix](classifier, args.output, _classes(args, classifier.classes))
     print(f"Wrote {args.output}. Its logits are within {gap:.1e} of predict's.")

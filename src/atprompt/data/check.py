@@ -10,7 +10,8 @@ from atprompt.errors import UserError
 def problems(dataset: type[Dataset], root: str) -> list[str]:
     try:
         home = dataset.locate(root)
-        splits, found = dataset.read(home), list(dataset.doubts(home).values())
+        splits = dataset.read(home)
+        found = [doubt for kind, doubt in dataset.doubts(home).items() if kind != "sizes"]  # sizes follow in full
     except UserError as error:
         return [str(error)]
     classes, *sizes = dataset.sizes or (len(by_label(splits.train)), *map(len, splits))

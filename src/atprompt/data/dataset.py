@@ -3,10 +3,12 @@
 import hashlib
 import json
 import os
+from collections.abc import Callable
 from functools import lru_cache
 from pathlib import Path
 from typing import ClassVar
 
+from PIL import Image
 from yacs.config import CfgNode
 
 from atprompt import host, registry
@@ -14,11 +16,12 @@ from atprompt.data.download import Mirror, Part, drive
 from atprompt.data.items import Item, Splits, by_label, draw_shots, subsample
 from atprompt.data.saved_draws import read_draw
 from atprompt.errors import UserError, require
-from atprompt.images.reading import read_plain
+from atprompt.images.reading import ImageLike, PixelRange, read_plain
 
 SPLIT_MIRROR = (
     "https://raw.githubusercontent.com/linzhiqiu/cross_modal_adaptation/ac9077ee4e422f768c9b9109551468605e33ec9a/splits"
 )
+OWN_IMAGE_KEYS = ["TITLE", "LABEL_COLUMN", "PATH_COLUMN", "IMAGE_ROOT", "CLASS_NAMES"]  # under DATASET
 
 
 class Dataset(host.DatasetBase):
@@ -30,7 +33,8 @@ class Dataset(host.DatasetBase):
     sizes: ClassVar[tuple[int, int, int, int] | None] = None  # published classes, and train, val and test images
     trainable: ClassVar[bool] = True
     mirrors: ClassVar[list[Mirror]] = []  # of an archive that holds `images`
-    read_image = staticmethod(read_plain)
+    read_image: Callable[[ImageLike], Image.Image] = staticmethod(read_plain)
+    pixel_range: PixelRange | None = None  # the values that are black and white in images of more than 8 bits
 
     def __init_subclass__(cls) -> None:
         if vars(cls).get("id"):
@@ -48,14 +52,17 @@ class Dataset(host.DatasetBase):
             labels == list(range(len(labels))) and all(0 <= item.label < len(labels) for item in val + test),
             f"Some classes of {home} have no training image. Run: atprompt data check {self.id}",
         )
+        self.notes |= _shortfall(train, cfg.DATASET.NUM_SHOTS) if self.trainable else {}
         self.has_test = bool(test)  # Dassl insists on a test set, so an empty one gets a stand-in that is never used
         super().__init__(train_x=train, val=val or None, test=test or train[:1])
 
-    @classmethod
-    def choose(cls, home: Path, cfg: CfgNode) -> Splits:
-        require(cfg.DATASET.get("HOLD_OUT", True), f"{cls.__name__} has its own test split. Remove DATASET.HOLD_OUT.")
-        shots = cfg.DATASET.NUM_SHOTS
-        return cls.draw(home, shots, cfg.SEED) if shots > 0 and cls.trainable else cls.read(home)
+    def choose(self, home: Path, cfg: CfgNode) -> Splits:
+        """The items of this run, before its classes are halved."""
+        name, shots = type(self).__name__, cfg.DATASET.NUM_SHOTS
+        require(cfg.DATASET.get("HOLD_OUT", True), f"{name} has its own test split. Remove DATASET.HOLD_OUT.")
+        for key in OWN_IMAGE_KEYS:
+            require(not cfg.DATASET.get(key), f"DATASET.{key} is for the dataset image_folder, not {name}. Remove it.")
+        return self.draw(home, shots, cfg.SEED) if shots > 0 and self.trainable else self.read(home)
 
     @classmethod
     def read(cls, home: Path) -> Splits:
@@ -111,6 +118,19 @@ class Dataset(host.DatasetBase):
         """The names of "all", "base" or "new" classes, in label order."""
         train = subsample(cls.draw(cls.locate(root), 1, 0), classes).train
         return [group[0].classname for _, group in sorted(by_label(train).items())]
+
+
+def _shortfall(train: list[Item], shots: int) -> dict[str, str]:
+    """A note, if some classes have fewer training images than the shots that were asked for."""
+    groups = by_label(train).values()
+    short = [group for group in groups if len(group) < shots]
+    if not short:
+        return {}
+    least = min(short, key=len)
+    return {
+        "shots": f"{len(short):,} of {len(groups):,} classes have fewer than {shots} training images; "
+        f"{least[0].classname} has {len(least)}"
+    }
 
 
 class SplitFileDataset(Dataset):

@@ -1,25 +1,54 @@
-"""Users' images on disk: loose, or in a folder per class."""
+"""List what lies in users' folders: images, tables, and whatever is passed over."""
 
 import os
+import re
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from PIL import Image
 
-from atprompt.data.class_names import MAX_CLASSES, clean_name
-from atprompt.data.items import visible
-from atprompt.errors import UserError, require
+from atprompt.data.items import LITTER
+from atprompt.errors import require
 from atprompt.images.reading import ImageLike
 
-# HEIC is listed so that such photos are reported as unreadable, not passed over.
 SUFFIXES = (".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".webp", ".tif", ".tiff", ".bmp", ".gif", ".avif", ".ppm", ".pgm",
             ".jp2", ".heic", ".heif")  # fmt: skip
-SPLITS = {"train": 0, "training": 0, "val": 1, "valid": 1, "validation": 1, "test": 2, "testing": 2}
+TABLE_NAME = re.compile(r".*\.(csv|tsv|xlsx|jsonl|parquet)|split_.*\.json", re.IGNORECASE)
+TOOLS_OWN = re.compile(r"\.(_.*|git.*|ds_store|ipynb_checkpoints|cache|venv|thumbnails|trash.*)|~\$.*", re.IGNORECASE)
 UNFINISHED = ".unfinished"  # where `fit` works, inside its output folder
 OUTPUT_MARKS = ["model.safetensors", UNFINISHED]
+HIDDEN, SAVED_MODEL, NO_IMAGE = "hidden", "holding a saved model", "in no image format that can be read"
 
-Row = tuple[str, str, int]  # path, class name, index of the split
+Skipped = dict[str, list[str]]  # a reason, and the paths that were passed over for it
+
+
+@dataclass
+class Folder:
+    """A folder's own files and its subfolders, each in sorted order."""
+
+    path: Path
+    images: list[str] = field(default_factory=list)
+    tables: list[Path] = field(default_factory=list)
+    folders: list["Folder"] = field(default_factory=list)
+    skipped: Skipped = field(default_factory=dict)
+
+    @property
+    def name(self) -> str:
+        return self.path.name
+
+    def walk(self) -> Iterator["Folder"]:
+        yield self
+        for folder in self.folders:
+            yield from folder.walk()
+
+    def all_images(self) -> list[str]:
+        return [image for folder in self.walk() for image in folder.images]
+
+    def filled(self) -> list["Folder"]:
+        """The subfolders that hold an image at any depth."""
+        return [child for child in self.folders if any(folder.images for folder in child.walk())]
 
 
 def is_image(path: str | Path) -> bool:
@@ -27,27 +56,48 @@ def is_image(path: str | Path) -> bool:
     if os.fspath(path).lower().endswith(SUFFIXES):
         return not os.path.isdir(path)
     if os.path.isfile(path):
-        with suppress(OSError, Image.DecompressionBombError), Image.open(path, formats=["JPEG", "PNG", "WEBP"]):
+        with suppress(Exception), Image.open(path, formats=["JPEG", "PNG", "WEBP"]):
             return True
     return False
 
 
-def _contents(folder: Path) -> list[str]:
-    """Without our own outputs, so that a model saved among the photos never becomes a class."""
-    paths = [os.path.join(folder, name) for name in visible(folder)]
-    return [
-        path for path in paths if not (os.path.isdir(path) and any(Path(path, mark).exists() for mark in OUTPUT_MARKS))
-    ]
+def _entries(folder: Path, skipped: Skipped) -> Iterator[os.DirEntry[str]]:
+    """Without hidden entries, and without our own outputs: a model saved among the photos must not become a class."""
+    for entry in sorted(os.scandir(folder), key=lambda entry: entry.name):
+        if entry.name.lower() in LITTER or TOOLS_OWN.fullmatch(entry.name):
+            continue
+        if entry.name.startswith("."):
+            skipped.setdefault(HIDDEN, []).append(entry.path)
+        elif entry.is_dir() and any(Path(entry, mark).exists() for mark in OUTPUT_MARKS):
+            skipped.setdefault(SAVED_MODEL, []).append(entry.path)
+        else:
+            yield entry
+
+
+def scan(path: Path, depth: int = 100, above: frozenset[Path] = frozenset()) -> Folder:
+    """List a folder, and `depth` levels of folders below it. Links are followed, but not in a circle."""
+    folder, visited = Folder(path), above | {path.resolve()}
+    for entry in _entries(path, folder.skipped):
+        if entry.is_dir():
+            if depth and Path(entry).resolve() not in visited:
+                folder.folders.append(scan(Path(entry), depth - 1, visited))
+        elif TABLE_NAME.fullmatch(entry.name):
+            folder.tables.append(Path(entry))
+        elif entry.name.lower().endswith(SUFFIXES) or is_image(entry.path):
+            folder.images.append(entry.path)
+        else:
+            folder.skipped.setdefault(NO_IMAGE, []).append(entry.path)
+    return folder
 
 
 def images_in(folder: Path, above: frozenset[Path] = frozenset()) -> Iterator[str]:
-    """Image files at any depth, in sorted order. Links are followed, but not in a circle."""
+    """Image files at any depth, in sorted order, without listing them all first."""
     if (real := folder.resolve()) not in above:
-        for path in _contents(folder):
-            if os.path.isdir(path):
-                yield from images_in(Path(path), above | {real})
-            elif is_image(path):
-                yield path
+        for entry in _entries(folder, {}):
+            if entry.is_dir():
+                yield from images_in(Path(entry), above | {real})
+            elif is_image(entry.path):
+                yield entry.path
 
 
 def expand(sources: Iterable[ImageLike]) -> Iterator[ImageLike]:
@@ -62,34 +112,3 @@ def expand(sources: Iterable[ImageLike]) -> Iterator[ImageLike]:
             yield source
         else:
             yield from images_in(Path(source))
-
-
-def folder_rows(root: Path) -> Iterator[Row]:
-    def subfolders(folder: Path) -> list[Path]:
-        entries = list(map(Path, _contents(folder)))
-        if loose := next(filter(is_image, entries), None):
-            raise UserError(f"{loose} is in no class folder. Put each image in a folder named after its class.")
-        require(
-            len(entries) <= 2 * MAX_CLASSES,
-            f"{folder} has {len(entries):,} entries, and the limit is {MAX_CLASSES:,} classes.",
-        )
-        return [entry for entry in entries if entry.is_dir()]
-
-    top = subfolders(root)
-    # A class may be called "train"; a split's folder holds folders, not images.
-    splits = [f for f in top if f.name.lower() in SPLITS and not any(map(is_image, _contents(f)))]
-    others = [folder.name for folder in top if folder not in splits]
-    if any(map(visible, splits)):
-        require(
-            not others,
-            f"{root} has the split {splits[0].name} beside {others[:3]}. "
-            "Each split needs a folder per class, and nothing else may lie beside the splits.",
-        )
-        parents = [(folder, SPLITS[folder.name.lower()]) for folder in splits]
-    else:
-        parents = [(root, 0)]
-    for parent, split in parents:
-        for folder in subfolders(parent):
-            files = list(images_in(folder))
-            require(files or split, f"The class folder {folder} has no images. Add some, or remove it.")
-            yield from ((file, clean_name(folder.name), split) for file in files)

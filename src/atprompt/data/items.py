@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import NamedTuple, TypeVar
 
 VALIDATION_SHOTS = 4
+LITTER = ("thumbs.db", "desktop.ini", "__macosx", "@eadir")
 T = TypeVar("T")
 
 
@@ -65,5 +66,4 @@ def subsample(splits: Splits, classes: str) -> Splits:
 
 def visible(folder: Path) -> list[str]:
     """A folder's names in sorted order, without those that operating systems and notebooks leave behind."""
-    litter = ("thumbs.db", "desktop.ini", "__macosx", "@eadir")
-    return sorted(name for name in os.listdir(folder) if not name.startswith(".") and name.lower() not in litter)
+    return sorted(name for name in os.listdir(folder) if not name.startswith(".") and name.lower() not in LITTER)

@@ -3,6 +3,7 @@
 import json
 import os
 from contextlib import suppress
+from functools import lru_cache
 from pathlib import Path
 from typing import ClassVar
 
@@ -35,12 +36,17 @@ def read_names(home: Path) -> dict[str, str]:
 def listing(folder: Path) -> dict[str, list[str]]:
     """Each class folder's sorted files. The list is cached until one of the folders changes."""
     classes = [name for name in visible(folder) if (folder / name).is_dir()]
-    stamp = repr([(name, (folder / name).stat().st_mtime_ns) for name in classes])
+    return _listing(folder, tuple((name, (folder / name).stat().st_mtime_ns) for name in classes))
+
+
+@lru_cache(maxsize=2)  # a run asks for ImageNet's two splits more than once
+def _listing(folder: Path, changed: tuple[tuple[str, int], ...]) -> dict[str, list[str]]:
+    stamp = repr(list(changed))
     cache = cache_folder() / "listings" / f"{xxhash.xxh3_64_hexdigest(os.fsencode(folder.resolve()))}.json"
     with suppress(OSError, ValueError):
         if (cached := json.loads(cache.read_bytes()))["stamp"] == stamp:
             return cached["files"]
-    files = {name: visible(folder / name) for name in classes}
+    files = {name: visible(folder / name) for name, _ in changed}
     with suppress(OSError):
         write(cache, json.dumps({"stamp": stamp, "files": files}))
     return files
@@ -70,7 +76,24 @@ class WordNetDataset(Dataset):
 
     @classmethod
     def doubts(cls, home: Path) -> dict[str, str]:
-        return {} if list(read_names(home).values()) == CLIP_NAMES else {"names": f"{NAMES} is not the published list"}
+        found = {}
+        if list(read_names(home).values()) != CLIP_NAMES:
+            found["names"] = f"{NAMES} is not the published list"
+        counts = {split: sum(map(len, listing(folder).values())) for split, folder in cls.split_folders(home).items()}
+        published = dict(zip(Splits._fields, cls.sizes[1:])) if cls.sizes else counts
+        unlike = [
+            f"{count:,} {split} images, not the published {published[split]:,}"
+            for split, count in counts.items()
+            if count != published[split]
+        ]
+        if unlike:
+            found["sizes"] = f"this copy has {', and '.join(unlike)}"
+        return found
+
+    @classmethod
+    def split_folders(cls, home: Path) -> dict[str, Path]:
+        """For each split, the folder that holds its class folders."""
+        return {"test": cls.image_folder(home)}
 
     @classmethod
     def items(cls, home: Path, folder: Path, files: dict[str, list[str]]) -> list[Item]:

@@ -7,15 +7,16 @@ from typing import Any, Self
 
 import numpy as np
 import torch
-import xxhash
 from PIL import Image
 from torch import Tensor
 
 from atprompt.clip.backbone import memory
 from atprompt.clip.ops import has_triton
+from atprompt.images.contents import file_digest
 from atprompt.images.crops import Crop, mix, render, windows
-from atprompt.images.reading import ImageLike, UnreadableImage, decode, named_errors, read_plain
+from atprompt.images.reading import ImageLike, UnreadableImage, decode, read_plain
 from atprompt.images.threads import spread, usual_workers
+from atprompt.machine import host_memory
 
 LARGE = 2_000_000  # pixels; larger images are cropped by PIL as they arrive, which bounds a batch's memory
 
@@ -63,7 +64,7 @@ class ImageSet:
         self.sources, self.device, self.read, self.failed = sources, device, read, failed
         self.workers = usual_workers() if workers is None else workers
         self.kept: dict[int, np.ndarray | Tensor] = {}
-        self.host_room = memory(torch.device("cpu")) // 4 if keep else 0
+        self.host_room = host_memory() // 4 if keep else 0
         self.device_room = memory(device) // 4 if keep else 0
 
     def __len__(self) -> int:
@@ -72,7 +73,7 @@ class ImageSet:
     @cached_property
     def digests(self) -> np.ndarray:
         """A hash of each file's content, so that features and crops follow an image wherever it moves."""
-        return np.array(list(spread(_digest, self.sources, self.workers)), np.uint64)
+        return np.array(list(spread(file_digest, self.sources, self.workers)), np.uint64)
 
     def decode(self, index: int) -> np.ndarray:
         try:
@@ -82,6 +83,27 @@ class ImageSet:
                 raise
             self.failed[index] = error
             return np.zeros((1, 1, 3), np.uint8)
+
+    def preload(self) -> Iterator[UnreadableImage | None]:
+        """Decode each image now, and yield what is wrong with it, if anything.
+
+        Images are kept for later views as far as there is room. A set made without `keep` gets a little.
+        """
+
+        def load(index: int) -> UnreadableImage | None:
+            try:
+                self._keep(index, decode(self.sources[index], self.read))
+            except UnreadableImage as error:
+                return error
+            return None
+
+        self.host_room = self.host_room or host_memory() // 16
+        return spread(load, range(len(self)), self.workers)
+
+    def _keep(self, index: int, image: np.ndarray) -> None:
+        if index not in self.kept and image.size <= self.host_room:
+            self.kept[index] = image
+            self.host_room -= image.size
 
     def centred(self) -> "Views":
         """Every image under the test transform."""
@@ -103,8 +125,7 @@ class ImageSet:
             image = self.kept[index] if index in self.kept else self.decode(index)
             if isinstance(image, Tensor) or (on_device and image.size <= 3 * LARGE):
                 return image, True
-            if index not in self.kept and image.size <= self.host_room:
-                self.kept[index], self.host_room = image, self.host_room - image.size
+            self._keep(index, image)
             window = windows(np.array([image.shape[1::-1]]), views.keys[view : view + 1], views.crop, size)[0]
             return render(image, window, size, preprocess.interpolation), False
 
@@ -142,11 +163,6 @@ class ImageSet:
         return images
 
 
-def _digest(source: Any) -> int:
-    with named_errors(source), open(source, "rb", buffering=0) as file:
-        return xxhash.xxh3_64_intdigest(file.read())
-
-
 @dataclass(frozen=True)
 class Views:
     """View i shows image `index[i]`, cropped as `keys[i]` decides; with no `crop`, under the test transform."""
@@ -177,7 +193,8 @@ class Views:
     def identity(self) -> bytes:
         """All that decides these views' pixels, wherever the files lie."""
         keys = self.keys if self.crop else self.images.digests[self.index]  # a crop's key is made from the digest
-        return f"{self.images.read.__name__} {self.crop}".encode() + keys.tobytes()
+        reader = getattr(self.images.read, "__name__", self.images.read)  # a function's name, or a value's fields
+        return f"{reader} {self.crop}".encode() + keys.tobytes()
 
     def pixels(self, preprocess: Preprocess) -> Tensor:
         """Normalised pixels (n, 3, size, size) on the device."""
