@@ -214,13 +214,13 @@ def test_a_shrunk_photo_still_fills_every_crop(width, height):
 
 
 def test_only_users_large_photos_shrink(tmp_path):
-    large, reader = picture(0, 0, (8, 6)).resize((800, 600)), PhotoReader.for_input(32, 0.08)
+    large, reader = picture(0, 0, (8, 6)).resize((1600, 1200)), PhotoReader.for_input(32, 0.08)
     large.save(tmp_path / "a.jpg", quality=95)
     small = decode(tmp_path / "a.jpg", reader)
     assert small.shape == (114, 151, 3) and np.abs(small - np.asarray(large.resize((151, 114)), int)).mean() < 1.5
-    assert decode(tmp_path / "a.jpg", read_plain).shape == (600, 800, 3)
+    assert decode(tmp_path / "a.jpg", read_plain).shape == (1200, 1600, 3)
     with Image.open(tmp_path / "a.jpg") as theirs:
-        assert reader(theirs).size == (151, 114) and theirs.size == (800, 600)
+        assert reader(theirs).size == (151, 114) and theirs.size == (1600, 1200)
 
 
 def test_stored_features_depend_on_the_reader(tmp_path):

@@ -25,7 +25,8 @@ ImageLike = str | os.PathLike[str] | Image.Image
 PixelRange = tuple[float, float]  # the values that become black and white
 
 MAX_PIXELS = 150_000_000  # above any phone camera's usual output
-WORTH_SHRINKING = 1.5  # a photo is left alone until its sides are this many times longer than they need be
+SMALL = 1_000_000  # pixels; a photo of no more is never shrunk
+WORTH_SHRINKING = 1.5  # nor is one, until its sides are this many times longer than they need be
 UPRIGHT = {  # what undoes each EXIF orientation
     2: Image.Transpose.FLIP_LEFT_RIGHT,
     3: Image.Transpose.ROTATE_180,
@@ -115,7 +116,7 @@ class PhotoReader:
     def shrunk(self, size: tuple[int, int]) -> tuple[int, int]:
         """The width and height at which an image of `size` is kept."""
         width, height = size
-        if not self.least_side:
+        if not self.least_side or width * height <= SMALL:
             return size
         factor = min(min(size) / self.least_side, math.sqrt(width * height / self.least_area))
         return size if factor < WORTH_SHRINKING else (math.ceil(width / factor), math.ceil(height / factor))
