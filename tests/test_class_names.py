@@ -45,6 +45,7 @@ def test_ids(tmp_path, text, entries):
         ("a.csv", "cat\nlabel\ndog", "header or a class"),
         ("a.txt", "pet\tcat\nwild\tlynx", "which cell"),
         ("a.json", '["cat", "dog"', "not valid JSON"),
+        ("a.csv", "id\n0\n1", "ids and no names"),
         ("a.txt", "", "no class names"),
     ],
 )

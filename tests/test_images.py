@@ -14,7 +14,7 @@ from scipy.stats import ks_2samp
 from torchvision import transforms as T
 
 from atprompt.clip.backbone import load_backbone
-from atprompt.images import store
+from atprompt.images import store, views
 from atprompt.images.contents import contents_of, shared_range
 from atprompt.images.crops import Crop, mix, render, windows
 from atprompt.images.features import frozen_features
@@ -249,3 +249,12 @@ def test_a_full_range_stays_and_pixels_without_data_are_ignored(tmp_path):
     values = np.array([[-9999, np.nan, -3.4e38, 10, 10, 20, 20]], np.float32)
     Image.fromarray(values).save(tmp_path / "map.tif", tiffinfo={42113: "-9999"})
     assert shared_range([contents_of(tmp_path / "map.tif")]) == (10, 20)
+
+
+def test_images_are_kept_only_as_far_as_the_machine_allows(tmp_path, monkeypatch):
+    files = sorted(write_classes(tmp_path, ["a"], 6).glob("*/*"))
+    pixels = ImageSet(files, CPU).centred().pixels(HOW)
+    for spare, kept in [(-1, 0), (4 * 2 * 40 * 36 * 3, 2), (2**30, 6)]:
+        monkeypatch.setattr(views, "host_memory", lambda spare=spare: views.RESERVED + spare)
+        images = ImageSet(files, CPU, keep=True, workers=1)
+        assert torch.equal(images.centred().pixels(HOW), pixels) and len(images.kept) == kept

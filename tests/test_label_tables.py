@@ -113,6 +113,7 @@ def test_a_column_is_a_split_by_its_values(read, home, header, values):
         ("path,label\n0001,dog\n01.jpg,cat\n7.jpg,cat", "line 2.*nor are 1 more of its 3.*--image-root"),
         ('path,label\n01.jpg,cat\n02.PNG,"dog\n03.jpg,dog', "line 3: a quote opens"),
         ('path,label,note\n01.jpg,cat,"big\n02.PNG,dog,\n03.jpg,dog,3"', "line 2: a quote opens"),
+        ("path,label", "lists no images"),
         ("01.jpg,cat\n01.jpg,dog", "twice"),
         ("id,filename\n0,01.jpg", "no column of labels"),
         ("file,animal,view\n01.jpg,cat,top", "'animal', 'view'. Choose with --label-column"),

@@ -38,6 +38,7 @@ def labels(data):
         ("d/Training Set/cat/1.jpg;d/Training Set/dog/1.jpg;d/TestSet/dog/1.jpg", "cat dog | | dog"),
         ("train2017/cat/1.jpg;train2017/dog/1.jpg;val2017/cat/1.jpg", "cat dog | cat |"),
         ("cat/train/1.jpg;cat/test/1.jpg;dog/train/1.jpg", "cat dog | | cat"),
+        ("training_data/train/cat/1.jpg;training_data/val/cat/1.jpg", "cat | cat |"),
         ("test/cat/1.jpg;test/dog/1.jpg", "| | cat dog"),
         ("bus/1.jpg;train/1.jpg", "bus train | |"),
         ("bullet train/1.jpg;test tube/1.jpg", "bullet train test tube | |"),
@@ -63,6 +64,7 @@ def test_a_split_without_labels_is_kept_apart(make, unlabelled):
         ("train/1.jpg;test/1.jpg", "look like splits, and no labels"),
         ("train/images/1.jpg;valid/images/1.jpg", "look like splits, and no labels"),
         ("train/cat/1.jpg;dog/1.jpg", "a split or a class"),
+        ("v1/train/a/1.jpg;v1/train/b/1.jpg;v1/test/a/1.jpg;v2/train/a/1.jpg", "a class, or a dataset"),
         ("1.jpg;2.jpg;cat/1.jpg", "in no class folder, like 1 more"),
         ("cat/train/1.jpg;cat/test/1.jpg;dog/1.jpg", "in no split folder"),
     ],
@@ -74,6 +76,11 @@ def test_unclear_layouts_are_refused(make, images, message):
 
 def test_a_known_class_is_no_wrapper(make):
     assert read_labelled(make("cat/2020/1.jpg;cat/2021/1.jpg"), known=["Cat", "dog"]).classes == ["cat"]
+
+
+def test_subfolders_that_all_classes_share_are_mentioned(make):
+    data = read_labelled(make("colour/cat/1.jpg;colour/dog/1.jpg;grey/cat/1.jpg;grey/dog/1.jpg"))
+    assert data.summary()[0].endswith("not of cat, dog inside each: colour, grey")
 
 
 def test_all_that_is_skipped_is_named(make):
@@ -156,6 +163,11 @@ def test_a_table_alone_finds_its_own_split_and_no_namesake(make):
     (root / "train/2.jpg").unlink()
     with pytest.raises(UserError, match="line 3: the image '2' is not in"):
         read_labelled(root / "train.csv")
+
+
+def test_a_table_gives_its_splits_to_class_folders(make):
+    table = "file,label,split\ncat/1.jpg,cat,train\ncat/2.jpg,cat,test\ndog/3.jpg,dog,train"
+    assert labels(read_labelled(make("cat/1.jpg;cat/2.jpg;dog/3.jpg", {"list.csv": table}))) == "cat dog | | cat"
 
 
 def test_a_table_that_disputes_the_folders_needs_a_choice(make):

@@ -9,7 +9,7 @@ from typing import Any
 
 from platformdirs import user_cache_path
 
-from atprompt.errors import UserError
+from atprompt.errors import UserError, require
 
 
 def cache_folder() -> Path:
@@ -53,6 +53,7 @@ def read_text(path: Path) -> str:
     decoded = UnicodeDammit(content, user_encodings=["utf-8", "cp1252"])
     text, encoding = decoded.unicode_markup or "", decoded.original_encoding or ""
     western = encoding == "cp1252" and not re.search(r"[^\0-\x7f\s]{3}", text)  # other scripts come out as such runs
-    if "\0" in text or not (western or encoding.startswith("utf")):
-        raise UserError(f"{path} is not UTF-8 text. Save it as UTF-8 (in Excel: 'CSV UTF-8').")
+    advice = "Save it as UTF-8 (in Excel: 'CSV UTF-8')."
+    require(western or encoding.startswith("utf"), f"{path} is not UTF-8 text. {advice}")
+    require("\0" not in text, f"{path} has NUL bytes, so it is not plain text. {advice}")
     return re.sub(r"\r\n?", "\n", text)

@@ -46,6 +46,8 @@ class Columns:
 def find_columns(table: Table, options: ReadOptions, finder: ImageFinder, labelled: bool = True) -> Columns:
     """Work out what `options` leave open, or refuse with the flag that would settle it."""
     holding = _image_columns(table, finder)
+    if not holding and len(table.lines) < 2:
+        raise NoImageColumn(f"{table.name} lists no images. Add a line for each, such as: cats/1.jpg,cat")
     if not holding:
         raise NoImageColumn(
             f"{table.name} has no column of image files, such as cats/1.jpg, nor of ids of images in {finder.base}. "

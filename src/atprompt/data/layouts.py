@@ -26,10 +26,13 @@ def read_layout(root: Folder, known: Collection[str] = ()) -> Reading:
             f"The folders {some([folder.name for folder, _ in splits])} of {root.path} look like splits, and no labels "
             "were found. Put a folder per class in each, or a table of file names and labels beside them.",
         )
-    elif any(sibling_splits([child.name for child in folder.filled()]) for folder in root.folders):
+    elif any(map(_holds_splits, root.folders)):
         rows = list(_rows_of_splits_in_classes(root))
     else:
         rows = list(_class_rows(root, None))
+        inner = {tuple(child.name for child in folder.filled()) for folder in root.folders}
+        if len(inner) == 1 and len(shared := inner.pop()) > 1:
+            return Reading(rows, f"the names of the outer folders, not of {some(shared, 3)} inside each")
     return Reading(rows, "the names of the folders")
 
 
@@ -37,11 +40,15 @@ def unwrap(folder: Folder, known: Collection[str] = ()) -> Folder:
     """Go down through folders that only hold one more folder of folders, as unpacking an archive leaves them."""
     while not folder.images and len(folder.filled()) == 1:
         (only,) = folder.filled()
-        repeated = only.name == folder.name
-        if only.images or name_key(only.name) in known or (split_in(only.name) and not repeated):
+        is_split = split_in(only.name) and only.name != folder.name and not _holds_splits(only)
+        if only.images or is_split or name_key(only.name) in known:
             break
         folder = only
     return folder
+
+
+def _holds_splits(folder: Folder) -> bool:
+    return bool(sibling_splits([child.name for child in folder.filled()]))
 
 
 def _split_folders(root: Folder) -> list[tuple[Folder, str]]:
@@ -107,6 +114,11 @@ def _rows_of_splits_in_classes(root: Folder) -> Iterator[Row]:
         for folder in class_folder.filled():
             split = split_in(folder.name)
             require(split, f"{folder.path} is not named after a split. {advice}")
+            require(
+                folder.images or len(folder.filled()) < 2,
+                f"{class_folder.path} may be a class, or a dataset whose classes are the folders in {folder.name}. "
+                f"If it is a dataset, give it as the data. If it is a class, put an image directly in {folder.name}.",
+            )
             name = "" if split == UNLABELLED else clean_name(class_folder.name)
             yield from (Row(image, name, split) for image in folder.all_images())
 

@@ -20,7 +20,7 @@ from atprompt.errors import UserError, require
 
 MOST_TABLES = 12  # in one folder; more than that are annotations of one image each
 NOT_LABELS = re.compile(r"submission|prediction", re.IGNORECASE)  # in the name of a table
-PART = re.compile(r"image|img|part|batch|fold|data|chunk", re.IGNORECASE)  # in a folder that is probably no class
+PART = re.compile(r"(?<![a-z])(image|img|part|batch|fold|data|chunk)s?(?![a-z])", re.IGNORECASE)  # as in images_2
 NOT_LISTED, BESIDE, UNUSED = "not in the table", "beside the splits", "not used as a table of labels"
 
 
@@ -77,12 +77,12 @@ def _choose(
         if are_parts:
             raise
         return by_folders, []
-    if found and len(classes) < 2:
+    if found and len(classes) < 2 and classes.isdisjoint(known):
         return _join(tree, found)
     labelling = {table: rows for table, rows in found.items() if are_parts or rows.columns.label_is_named}
     disputed = [table for table, rows in labelling.items() if _disputes(rows.rows, by_folders.rows)]
     if not disputed:
-        return by_folders, []
+        return _join(tree, found) if _add_splits(tree, labelling, by_folders.rows) else (by_folders, [])
     require(
         are_parts,
         f"The labels in {disputed[0]} are not those of the folders {some(sorted(classes))}. "
@@ -96,6 +96,12 @@ def _disputes(by_table: list[Row], by_folders: list[Row]) -> bool:
     folder_of = {row.path: row.label for row in by_folders if row.label}
     pairs = {(folder_of[row.path], row.label) for row in by_table if row.label and row.path in folder_of}
     return len(pairs) > len({folder for folder, _ in pairs})
+
+
+def _add_splits(tree: Folder, found: dict[Path, TableRows], by_folders: list[Row]) -> bool:
+    """Whether the tables divide into splits what the folders leave whole."""
+    splits = {row.split or _table_split(tree, path) for path, table in found.items() for row in table.rows}
+    return len(splits - {None}) > 1 and not any(row.split for row in by_folders)
 
 
 def _label_tables(tree: Folder) -> list[Path]:

@@ -1,6 +1,7 @@
 """How people name the splits of their data, in folders, files and cells alike."""
 
 import re
+import unicodedata
 from functools import lru_cache
 from typing import NamedTuple
 
@@ -26,7 +27,8 @@ class SplitName(NamedTuple):
 @lru_cache(maxsize=4096)
 def parse_split(name: str) -> SplitName | None:
     """The split that a name such as `train`, `Test Set` or `seg_val2017` mentions, if it mentions just one."""
-    words = re.findall(r"[^\W\d_]+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name).lower())
+    spaced = re.sub(r"(?<=[a-z])(?=[A-Z])", " ", unicodedata.normalize("NFKC", name))
+    words = re.findall(r"[^\W\d_]+", spaced.lower())
     splits = {SPLIT_OF_WORD[word] for word in words if word in SPLIT_OF_WORD}
     if len(splits) != 1:
         return None

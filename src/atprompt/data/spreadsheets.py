@@ -42,8 +42,9 @@ def _json_entries(path: Path) -> list[Entry]:
         content = json.loads(read_text(path))
     except json.JSONDecodeError as error:
         raise UserError(f"{path} is not valid JSON ({error}). {advice}") from error
-    if isinstance(content, dict) and len(content) == 1 and isinstance(*content.values(), list | dict):
-        (content,) = content.values()  # as in {"classes": [...]}
+    if isinstance(content, dict) and len(content) == 1:
+        (inner,) = content.values()
+        content = inner if isinstance(inner, list | dict) else content  # as in {"classes": [...]}
     if isinstance(content, list) and all(isinstance(name, str) for name in content):
         return [("", name) for name in content]
     if isinstance(content, dict) and all(isinstance(name, str) for name in content.values()):
@@ -98,6 +99,8 @@ def _table_entries(table: Table) -> list[Entry]:
                 "Remove the lines above it, or start the file with the header 'class'.",
             )
             return _headed_entries(table, line.cells, table.lines[index + 1 :])
+    only_ids = table.lines and len(headed(table.lines[0].cells, "id|index")) == table.lines[0].filled
+    require(not only_ids, f"{table.name} has ids and no names. Add a column 'name'.")
     if len(table.lines) == 1:
         return [("", name) for name in table.lines[0].cells]
     pairs = [[cell for cell in line.cells if cell] for line in table.lines]

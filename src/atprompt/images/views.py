@@ -19,6 +19,7 @@ from atprompt.images.threads import spread, usual_workers
 from atprompt.machine import host_memory
 
 LARGE = 2_000_000  # pixels; larger images are cropped by PIL as they arrive, which bounds a batch's memory
+RESERVED = 3 * 2**29  # bytes of the host's memory that a base-sized model and its work take
 
 
 @dataclass(frozen=True)
@@ -46,8 +47,12 @@ def upload(array: np.ndarray, device: torch.device) -> Tensor:
     return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor
 
 
+def _spare_memory() -> int:
+    return max(host_memory() - RESERVED, 0)
+
+
 class ImageSet:
-    """Images, decoded on demand. With `keep`, they stay decoded up to a quarter of the memory; the rest stream.
+    """Images, decoded on demand. With `keep`, they stay decoded up to a quarter of the spare memory.
 
     Given `failed`, an unreadable image goes there by its index, and shows as black, instead of raising.
     """
@@ -64,7 +69,7 @@ class ImageSet:
         self.sources, self.device, self.read, self.failed = sources, device, read, failed
         self.workers = usual_workers() if workers is None else workers
         self.kept: dict[int, np.ndarray | Tensor] = {}
-        self.host_room = host_memory() // 4 if keep else 0
+        self.host_room = _spare_memory() // 4 if keep else 0
         self.device_room = memory(device) // 4 if keep else 0
 
     def __len__(self) -> int:
@@ -97,7 +102,7 @@ class ImageSet:
                 return error
             return None
 
-        self.host_room = self.host_room or host_memory() // 16
+        self.host_room = self.host_room or _spare_memory() // 16
         return spread(load, range(len(self)), self.workers)
 
     def _keep(self, index: int, image: np.ndarray) -> None:
