@@ -194,6 +194,14 @@ def test_near_copies_cannot_raise_the_estimate(leaf, monkeypatch):
     assert estimate.low < 0.2 < estimate.high
 
 
+def test_a_chain_of_frames_is_left_out_whole_but_weighs_as_its_views():
+    angles = torch.cat([torch.linspace(0, 1.5, 100), torch.tensor([3.0, 4.0])])
+    units = torch.stack([angles.cos(), angles.sin()], dim=1)
+    groups, weights = grouping.merge_near_copies(units, (angles > 2).long(), torch.arange(102))
+    assert groups.bincount().tolist() == [100, 1, 1]
+    assert 2 < weights[:100].sum() < 10
+
+
 def test_exact_copies_change_nothing():
     features, labels, prior = Task().draw(4)
     rows = torch.tensor([*range(20), *[3] * 30, 11])
@@ -244,10 +252,12 @@ def test_a_lopsided_pile_with_junk_does_no_harm(counts):
 
 
 def test_doubtful_images_are_worth_labelling_but_not_their_copies_or_junk():
-    task = Task(noise=1)
+    task = Task(noise=1.5)
     head = ridge.fit(*task.draw(8)[:2]).head
+    task.noise = 0.7
     clear = task.draw(2)[0]
     between = [[(part[[0, 0, 4]] + part[[2, 2, 6]]) / 2 for part in tower] for tower in clear]
+    assert not head.unknown(between).any()
     order = ridge.worth_labelling(head, concatenated(clear, between, Task(seed=1).draw(1)[0])).tolist()
     assert sorted(order) == list(range(18))
     assert set(order[:2]) in ({10, 12}, {11, 12})

@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from atprompt.errors import require
-from atprompt.ridge.groups import first_of_each, group_weights, merge_near_copies
+from atprompt.ridge.groups import first_of_each, merge_near_copies
 from atprompt.ridge.head import Head, join, standardisation
 from atprompt.ridge.inputs import (
     Features,
@@ -15,7 +15,7 @@ from atprompt.ridge.inputs import (
     check_prior,
     checked_count,
     chunks,
-    prior_rows,
+    prior_subset,
     shapes,
     take,
     unit_finals,
@@ -23,6 +23,7 @@ from atprompt.ridge.inputs import (
 from atprompt.ridge.pile import self_train
 from atprompt.ridge.regression import (
     Examples,
+    Scorer,
     choose_settings,
     choose_temperature,
     gains,
@@ -85,9 +86,8 @@ def fit(
     """
     _check_pile(features, prior, pile, pile_prior)
     labels = labels.cpu().long()
-    groups = copy_groups(features, labels, groups)
+    groups, weights = _groups_and_weights(features, labels, groups)
     check_prior(prior, len(labels))
-    weights = group_weights(groups)
     mean, scale = standardisation(features, weights)
     inputs = _joined(features, torch.arange(len(labels)), mean, scale)
     examples = Examples(inputs, labels, groups, weights, prior, int(labels.max()) + 1)
@@ -98,32 +98,35 @@ def fit(
     cross_validation = _cross_validate(examples, ridge, temperature)
     prototypes, threshold = prototypes_and_threshold(unit_finals(features).cpu(), labels, groups, weights)
 
-    tensors = {
-        "widths": pad_sequence([torch.tensor(tower) for tower in shapes(features)], batch_first=True),
-        "mean": mean,
-        "scale": scale,
-        "prototypes": prototypes,
-        "threshold": threshold,
-    }
+    def head(scorer: Scorer) -> Head:
+        tensors = {
+            "widths": pad_sequence([torch.tensor(tower) for tower in shapes(features)], batch_first=True),
+            "mean": mean,
+            "scale": scale,
+            "coefficients": temperature * scorer.coefficients,
+            "prior_weight": temperature * scorer.prior_weight,
+            "prototypes": prototypes,
+            "threshold": threshold,
+        }
+        return Head(tensors)
 
-    def head(ridge: Ridge, class_gains: Tensor) -> Head:
-        factors = temperature * class_gains
-        return Head({**tensors, "coefficients": factors * ridge.coefficients, "prior_weight": factors * settings.share})
-
-    supervised = head(ridge, gains(examples.class_sizes, examples.shots))
-    if pile is None or not len(pile[0][0]):
-        return Fit(supervised, cross_validation, *settings, temperature, pile_used=0)
-    usable = _usable(pile, supervised)
-    usable_prior = (
-        None if pile_prior is None else lambda rows: prior_rows(pile_prior, usable[rows], examples.class_count)
-    )
-    trained = self_train(examples, ridge, settings, temperature, _joined(pile, usable, mean, scale), usable_prior)
-    return Fit(head(trained.ridge, trained.gains), cross_validation, *settings, temperature, trained.used)
+    scorer = Scorer.of(ridge, gains(examples.class_sizes, examples.shots), settings.share)
+    pile_used = 0
+    if pile is not None:
+        usable = _usable(pile, head(scorer))
+        pile_inputs = _joined(pile, usable, mean, scale)
+        usable_prior = prior_subset(pile_prior, usable, examples.class_count)
+        scorer, pile_used = self_train(examples, ridge, settings, temperature, pile_inputs, usable_prior)
+    return Fit(head(scorer), cross_validation, settings.strength, settings.share, temperature, pile_used)
 
 
 @torch.no_grad()
 def copy_groups(features: Features, labels: Tensor, groups: Tensor | None = None) -> Tensor:
     """The groups that `fit` leaves out together, given the same arguments: an id from 0 for each image."""
+    return _groups_and_weights(features, labels, groups)[0]
+
+
+def _groups_and_weights(features: Features, labels: Tensor, groups: Tensor | None) -> tuple[Tensor, Tensor]:
     count = checked_count(features)
     require(count > 0, "There are no labelled images to fit.")
     require(labels.shape == (count,), f"There are {count} images, but labels of shape {tuple(labels.shape)}.")
@@ -150,7 +153,7 @@ def _usable(pile: Features, head: Head) -> Tensor:
     if not len(known):
         return known
     units = unit_finals(take([tower[:1] for tower in pile], known))
-    groups = merge_near_copies(units, labels=torch.arange(len(known)), groups=torch.arange(len(known)))
+    groups, _ = merge_near_copies(units, labels=torch.arange(len(known)), groups=torch.arange(len(known)))
     return known[first_of_each(groups)]
 
 

@@ -1,4 +1,4 @@
-"""Groups of copies and near-copies, which are left out together and count as one image."""
+"""Groups of copies and near-copies, which are left out together and weigh as one image."""
 
 from collections.abc import Iterator
 
@@ -10,18 +10,22 @@ from torch import Tensor
 
 NEAR_COSINE = 0.9  # near-copies are at least this alike
 NEAR_IN_CLASS = 0.2  # and their squared distance is under this share of the mean one within a class,
-NEAR_OVERALL = 0.02  # or this share of the mean one between any two images
+NEAR_OVERALL = 0.05  # or this share of the mean one between any two images
 LEAF = 2048  # up to this many images, every pair is compared
 TREES = 4
 
 
-def merge_near_copies(units: Tensor, labels: Tensor, groups: Tensor) -> Tensor:
-    """Group ids from 0 that keep `groups` together and join chains of near-copies, whatever their labels.
+def merge_near_copies(units: Tensor, labels: Tensor, groups: Tensor) -> tuple[Tensor, Tensor]:
+    """Join `groups` along chains of near-copies, whatever their labels.
 
     Args:
         units: Unit-length features, (images, width).
         labels: Class indices, which set the scale of "near".
         groups: Any integer ids.
+
+    Returns:
+        Group ids from 0, and each image's weight: 1 over its number of copies, itself included. A long chain, such
+        as a video, so weighs as much as the distinct views in it.
     """
     count = len(units)
     overall = _mean_squared_distance(units, torch.zeros_like(labels))
@@ -30,19 +34,22 @@ def merge_near_copies(units: Tensor, labels: Tensor, groups: Tensor) -> Tensor:
 
     # A graph on images and groups: each image is linked to its given group, and to the first of its near-copies' chain.
     starts = [torch.arange(count)]
-    ends = [count + groups.unique(return_inverse=True)[1]]
+    _, groups, sizes = groups.unique(return_inverse=True, return_counts=True)
+    ends = [count + groups]
+    copies = sizes[groups]
     generator = torch.Generator().manual_seed(0)
     for _ in range(1 if count <= LEAF else TREES):
         for rows in _leaves(units, torch.arange(count), generator):
             centred = units[rows] - units[rows].mean(dim=0)  # keeps small distances exact in float32
             near = torch.cdist(centred, centred).square() <= limit
             chains = torch.from_numpy(connected_components(coo_array(near.numpy()), directed=False)[1]).long()
+            copies[rows] = torch.maximum(copies[rows], near.sum(dim=1))
             starts.append(rows)
             ends.append(rows[first_of_each(chains)[chains]])
     edges = torch.stack([torch.cat(starts), torch.cat(ends)]).numpy()
     graph = coo_array((np.ones(edges.shape[1]), tuple(edges)), shape=(2 * count, 2 * count))
     components = torch.from_numpy(connected_components(graph, directed=False)[1][:count]).long()
-    return components.unique(return_inverse=True)[1]
+    return components.unique(return_inverse=True)[1], 1 / copies
 
 
 def _mean_squared_distance(units: Tensor, labels: Tensor) -> float:
@@ -68,11 +75,6 @@ def _leaves(units: Tensor, rows: Tensor, generator: torch.Generator) -> Iterator
 def first_of_each(groups: Tensor) -> Tensor:
     """The index of the first image of each group, for ids from 0."""
     return torch.from_numpy(np.unique(groups.numpy(), return_index=True)[1])
-
-
-def group_weights(groups: Tensor) -> Tensor:
-    """A weight for each image, such that each group weighs 1."""
-    return 1 / groups.bincount()[groups]
 
 
 def whole_groups(rows: Tensor, groups: Tensor, size: int = 256) -> list[Tensor]:

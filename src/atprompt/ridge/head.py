@@ -72,7 +72,7 @@ class Head(nn.Module):
     scale: Tensor  # (total width,)
     coefficients: Tensor  # (total width + 1, classes), with the temperature folded in
     prior_weight: Tensor  # (classes,): multiplies the prior's probabilities; 0 if there was no prior or it did not help
-    prototypes: Tensor  # (prototypes, width of the final features) in float16: mean directions of the training images
+    prototypes: Tensor  # (prototypes, width of the final features) in float16, from means of training images
     threshold: Tensor  # (): an image whose familiarity is lower is unknown
 
     def __init__(self, tensors: Mapping[str, Tensor]) -> None:
@@ -106,7 +106,7 @@ class Head(nn.Module):
         return logits if classes is None else logits[:, classes]
 
     def familiarity(self, features: Features) -> Tensor:
-        """The cosine between each image's final features and the nearest prototype, (images,)."""
+        """How like the nearest training images each image is, (images,). Below `threshold` it is unknown."""
         self._check(features)
         return (unit_finals(features) @ self.prototypes.float().T).amax(dim=1)
 

@@ -63,6 +63,13 @@ def prior_rows(prior: Prior, rows: Tensor, classes: int) -> Tensor:
     return logits.float().cpu()
 
 
+def prior_subset(prior: Prior | None, rows: Tensor, classes: int) -> Prior | None:
+    """The prior of some images, which are then numbered from 0."""
+    if prior is None:
+        return None
+    return lambda among: prior_rows(prior, rows[among], classes)
+
+
 def unit_finals(features: Features) -> Tensor:
     """The towers' final features side by side, (images, width). A dot product is the towers' mean cosine."""
     finals = [F.normalize(tower[0].float(), dim=1) for tower in features]

@@ -1,7 +1,7 @@
 """Self-training on a pile of unlabelled images, guarded for piles that are unbalanced, lack classes or hold junk.
 
-As in StatA (Zanella et al., 2025), nothing assumes that a class is in the pile, and a class moves from its anchor, here
-its labelled images, by n / (n + constant) when n images are assigned to it.
+As in StatA (Zanella et al., 2025), nothing assumes that a class is in the pile, and the result is shrunk towards an
+anchor, here the fit to the labelled images alone: the more so, the fewer classes the pile covers.
 """
 
 from dataclasses import dataclass
@@ -11,7 +11,7 @@ from torch import Tensor
 
 from atprompt.ridge.head import prior_probabilities
 from atprompt.ridge.inputs import Prior, prior_rows
-from atprompt.ridge.regression import Examples, Settings, gains
+from atprompt.ridge.regression import Examples, Scorer, Settings, gains
 from atprompt.ridge.solver import Ridge, solve
 
 ROUNDS = (0.25, 0.5, 0.75, 1.0)  # each round trains on this surest share of each predicted class
@@ -23,18 +23,9 @@ TOP = 5  # classes in a pile image's soft label
 BATCH = 256
 
 
-@dataclass(frozen=True)
-class SelfTrained:
-    """The regression after the last round, the gain of each class's score, and the number of pile images used."""
-
-    ridge: Ridge
-    gains: Tensor
-    used: int
-
-
 def self_train(
     examples: Examples, ridge: Ridge, settings: Settings, temperature: float, pile: Tensor, prior: Prior | None
-) -> SelfTrained:
+) -> tuple[Scorer, int]:
     """Label the pile and refit, in rounds. A pile image is always scored by a fit that did not see it.
 
     Args:
@@ -44,18 +35,23 @@ def self_train(
         temperature: Its temperature.
         pile: Joined features of distinct images, none of them unknown.
         prior: Their prior logits.
+
+    Returns:
+        The new scorer, and how many pile images it was trained on.
     """
     trainer = _SelfTrainer(examples, settings, temperature, pile, prior)
-    result = SelfTrained(ridge, gains(examples.class_sizes, examples.shots), 0)
-    chosen = torch.arange(0)
+    class_gains = gains(examples.class_sizes, examples.shots)
+    anchor = Scorer.of(ridge, class_gains, settings.share)
+    chosen, evenness = torch.arange(0), 0.0
     for fraction in ROUNDS if len(pile) else ():
-        probabilities, classes = trainer.soft_labels(result, chosen)
+        probabilities, classes = trainer.soft_labels(ridge, class_gains, chosen)
         surest, counts = _surest(probabilities[:, 0], classes[:, 0], fraction)
         if len(surest):
             chosen = surest
-            discounts = SATURATION / (SATURATION + counts) * _evenness(classes[chosen, 0], examples.class_count)
-            result = trainer.refit(chosen, probabilities[chosen], classes[chosen], discounts)
-    return result
+            evenness = _evenness(classes[chosen, 0], examples.class_count)
+            discounts = SATURATION / (SATURATION + counts)
+            ridge, class_gains = trainer.refit(chosen, probabilities[chosen], classes[chosen], discounts)
+    return anchor.towards(Scorer.of(ridge, class_gains, settings.share), evenness**2), len(chosen)
 
 
 def _evenness(predictions: Tensor, class_count: int) -> float:
@@ -88,23 +84,26 @@ class _SelfTrainer:
             return torch.zeros(len(rows), self.examples.class_count)
         return self.settings.share * prior_probabilities(prior_rows(self.prior, rows, self.examples.class_count))
 
-    def soft_labels(self, current: SelfTrained, chosen: Tensor) -> tuple[Tensor, Tensor]:
-        """The highest probabilities of every pile image, and their classes. `current` was trained on `chosen`."""
+    def soft_labels(self, ridge: Ridge, class_gains: Tensor, chosen: Tensor) -> tuple[Tensor, Tensor]:
+        """The highest probabilities of every pile image, and their classes. `ridge` was trained on `chosen`."""
         place = torch.full((len(self.pile),), -1)  # among the rows of the regression
         place[chosen] = len(self.examples.labels) + torch.arange(len(chosen))
-        ridge, best = current.ridge, []
+        best = []
         for rows in torch.arange(len(self.pile)).split(BATCH):
             predicted = self.pile[rows] @ ridge.coefficients
             trained = place[rows] >= 0
             if trained.any():
                 own = place[rows][trained]
                 predicted[trained] = ridge.targets(own) - ridge.left_out_residuals(own, groups=own)
-            logits = self.temperature * current.gains * (predicted + self.base(rows))
+            logits = self.temperature * class_gains * (predicted + self.base(rows))
             best.append(logits.softmax(dim=1).topk(min(TOP, self.examples.class_count)))
         return torch.cat([top.values for top in best]), torch.cat([top.indices for top in best])
 
-    def refit(self, chosen: Tensor, probabilities: Tensor, classes: Tensor, discounts: Tensor) -> SelfTrained:
-        """Fit the labelled images and the `chosen` ones, which have these soft labels and factors on their weight."""
+    def refit(self, chosen: Tensor, probabilities: Tensor, classes: Tensor, discounts: Tensor) -> tuple[Ridge, Tensor]:
+        """Fit the labelled images and the `chosen` ones, which have these soft labels and factors on their weight.
+
+        Returns the regression and the gain of each class.
+        """
         examples, labelled = self.examples, len(self.examples.labels)
         probabilities = probabilities / probabilities.sum(dim=1, keepdim=True)
 
@@ -123,4 +122,4 @@ class _SelfTrainer:
         added = SHOTS * discounts[:, None] * probabilities
         sizes = examples.class_sizes.index_add(0, classes.flatten(), added.flatten())
         ridge = solve(inputs, targets, weights, self.settings.strength)
-        return SelfTrained(ridge, gains(sizes, float(sizes.median())), len(chosen))
+        return ridge, gains(sizes, float(sizes.median()))

@@ -10,9 +10,9 @@ from scipy.optimize import minimize_scalar
 from torch import Tensor
 from torch.nn import functional as F
 
-from atprompt.ridge.groups import group_weights, whole_groups
+from atprompt.ridge.groups import whole_groups
 from atprompt.ridge.head import prior_probabilities
-from atprompt.ridge.inputs import Prior, prior_rows
+from atprompt.ridge.inputs import Prior, prior_rows, prior_subset
 from atprompt.ridge.solver import Dual, Ridge, solve
 
 STRENGTHS = (0.01, 0.03, 0.1, 0.3, 1.0)
@@ -53,8 +53,8 @@ class Examples:
 
     def subset(self, rows: Tensor) -> "Examples":
         groups = self.groups[rows].unique(return_inverse=True)[1]
-        prior = None if self.prior is None else prior_rows(self.prior, rows, self.class_count)
-        return Examples(self.inputs[rows], self.labels[rows], groups, group_weights(groups), prior, self.class_count)
+        prior = prior_subset(self.prior, rows, self.class_count)
+        return Examples(self.inputs[rows], self.labels[rows], groups, self.weights[rows], prior, self.class_count)
 
     @cached_property
     def groups_of_class(self) -> Tensor:
@@ -65,7 +65,7 @@ class Examples:
     @cached_property
     def shots(self) -> float:
         """The number of distinct images in a typical class."""
-        return float(self.groups_of_class[self.groups_of_class > 0].float().median())
+        return max(1.0, float(self.class_sizes.median()))
 
     @cached_property
     def class_sizes(self) -> Tensor:
@@ -82,6 +82,23 @@ class Examples:
         """Batches of the whole groups that hold a testable image, in a fixed random order."""
         rows = torch.isin(self.groups, self.groups[self.testable]).nonzero()[:, 0]
         return whole_groups(rows, self.groups)
+
+
+@dataclass(frozen=True)
+class Scorer:
+    """A class's score is inputs·`coefficients` + `prior_weight` × its prior probability."""
+
+    coefficients: Tensor
+    prior_weight: Tensor
+
+    @classmethod
+    def of(cls, ridge: Ridge, class_gains: Tensor, share: float) -> "Scorer":
+        return cls(class_gains * ridge.coefficients, class_gains * share)
+
+    def towards(self, other: "Scorer", weight: float) -> "Scorer":
+        return Scorer(
+            self.coefficients.lerp(other.coefficients, weight), self.prior_weight.lerp(other.prior_weight, weight)
+        )
 
 
 def regress(examples: Examples, settings: Settings) -> Ridge:
@@ -172,4 +189,5 @@ def choose_temperature(examples: Examples, ridge: Ridge) -> float:
 
 
 def usual_temperature(shots: float, class_count: int) -> float:
-    return 11 * min(shots, 16) ** 0.12
+    """A fit to the best temperatures on validation images, for 2 to 100 classes of 1 to 12 images."""
+    return 4.5 + 3 * math.log(class_count) + 0.8 * math.log(shots)
