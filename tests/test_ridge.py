@@ -173,6 +173,17 @@ def test_probabilities_are_calibrated_and_the_interval_holds():
     assert estimate.low < measured < estimate.high
 
 
+def test_the_interval_holds_the_true_accuracy_as_often_as_it_says():
+    task = Task(classes=4, noise=4)
+    test = task.draw(500)
+    held = 0
+    for _ in range(100):
+        result = ridge.fit(*task.draw(8)[:2])
+        estimate = result.cross_validation.accuracy()
+        held += estimate.low <= accuracy(result.head, *test) <= estimate.high
+    assert held >= 93
+
+
 @pytest.mark.parametrize(("right", "count"), [(0, 4), (5, 8), (150, 160), (30, 30)])
 def test_the_interval_is_wilsons_and_copies_do_not_narrow_it(right, count):
     correct = torch.arange(count) < right

@@ -19,6 +19,7 @@ SURE = 0.7  # and on no image whose best class is less probable
 WEIGHT = 0.1  # of a pile image in the regression; a labelled one weighs 1
 SHOTS = 0.4  # what a pile image adds to the size of its class
 SATURATION = 40  # however many pile images a class gets, they count as fewer than this many
+CAUTION = 0.9  # multiplies the final scores, as a fit to its own guesses is too sure
 TOP = 5  # classes in a pile image's soft label
 BATCH = 256
 
@@ -51,7 +52,8 @@ def self_train(
             evenness = _evenness(classes[chosen, 0], examples.class_count)
             discounts = SATURATION / (SATURATION + counts)
             ridge, class_gains = trainer.refit(chosen, probabilities[chosen], classes[chosen], discounts)
-    return anchor.towards(Scorer.of(ridge, class_gains, settings.share), evenness**2), len(chosen)
+    trained = Scorer.of(ridge, CAUTION * class_gains, settings.share)
+    return anchor.towards(trained, evenness**2), len(chosen)
 
 
 def _evenness(predictions: Tensor, class_count: int) -> float:

@@ -10,13 +10,14 @@ from atprompt.errors import require
 from atprompt.ridge.head import Head
 from atprompt.ridge.inputs import Features, Prior, check_prior, checked_count, chunks, prior_rows, take, unit_finals
 
+LEFT_OUT_DESIGN_EFFECT = 2.0  # left-out results come in pairs: an image that misleads another is misled by it
 SUSPECT_ODDS = 10  # a label is suspect if another class is this many times as probable
 CANDIDATES = 4096  # the least certain images, among which the next to label are chosen
 
 
 @dataclass(frozen=True)
 class Estimate:
-    """An accuracy and its 95% interval, as fractions, from `count` independent images."""
+    """An accuracy and its 95% interval, as fractions, from `count` distinct images."""
 
     accuracy: float
     low: float
@@ -24,17 +25,20 @@ class Estimate:
     count: int
 
 
-def estimate(correct: Tensor, groups: Tensor | None = None) -> Estimate | None:
+def estimate(correct: Tensor, groups: Tensor | None = None, design_effect: float = 1.0) -> Estimate | None:
     """The share of `correct` that is true, with Wilson's 95% interval; None if it is empty.
 
-    Images with the same id in `groups` count as one together.
+    Args:
+        correct: Whether each image was classified rightly.
+        groups: Ids of copies, which count as one image together.
+        design_effect: The variance, as a multiple of that of independent trials.
     """
     if not len(correct):
         return None
     groups = torch.arange(len(correct)) if groups is None else groups.cpu().unique(return_inverse=True)[1]
     count = int(groups.max()) + 1
     accuracy = float((groups.bincount(correct.cpu().double()) / groups.bincount()).mean())
-    spread = float(stats.norm.isf(0.025)) ** 2 / count
+    spread = design_effect * float(stats.norm.isf(0.025)) ** 2 / count
     centre = (accuracy + spread / 2) / (1 + spread)
     half = (spread * accuracy * (1 - accuracy) + spread**2 / 4) ** 0.5 / (1 + spread)
     return Estimate(accuracy, max(0.0, min(accuracy, centre - half)), min(1.0, max(accuracy, centre + half)), count)
@@ -67,7 +71,7 @@ class CrossValidation:
 
     def accuracy(self) -> Estimate | None:
         """The accuracy to expect on new images like these; None if nothing could be left out."""
-        return estimate(self.predictions == self.labels, self.groups)
+        return estimate(self.predictions == self.labels, self.groups, LEFT_OUT_DESIGN_EFFECT)
 
     def mislabelled(self) -> Tensor:
         """Positions in `rows` of the images whose label is probably wrong, the most suspect first."""
