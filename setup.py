@@ -20,11 +20,13 @@ setup(
     extras_require={
         "dassl": ["pandas"],  # Dassl's other imports are ours too, but for wilds: see docs/dassl.md
         "llm": ["openai>=1.55.3"],  # earlier ones fail with httpx 0.28
+        "hf": ["transformers>=4.45", "sentencepiece"],  # for text towers and tokenizers that only it has
         "dask": ["dask[distributed]>=2024.8"],
         "onnx": ["onnx", "onnxruntime", "onnxscript"],
         "dev": [
             "backports.tarfile",
             "hypothesis",
+            "import-linter",
             "mypy",
             "pytest",
             "ruff",

@@ -22,11 +22,12 @@ from torch.utils.data import DataLoader
 from torchvision import transforms
 
 from atprompt import host
-from atprompt.clip.backbone import pick_device
-from atprompt.config.merge import merge, read_pairs
-from atprompt.config.resolve import resolve
+from atprompt.backbones.devices import pick_device
+from atprompt.config.reading import read_pairs
 from atprompt.engine import models
+from atprompt.engine.configure import merge
 from atprompt.engine.optim import learning_rate
+from atprompt.engine.resolve import resolve
 from atprompt.images.augment import AUGMENTATIONS, DRAWS
 
 BICUBIC = transforms.InterpolationMode.BICUBIC

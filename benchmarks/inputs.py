@@ -12,8 +12,8 @@ import torch
 from PIL import Image
 from safetensors.torch import save_file
 
-from atprompt import registry
-from atprompt.clip.weights import OPENAI
+from atprompt.backbones.sources import OPENAI
+from atprompt.data.dataset import DATASETS
 from atprompt.data.wordnet import published_names
 
 DISTINCT = 1024  # files of each size; larger sets link to them again, and still decode every entry
@@ -77,7 +77,7 @@ def class_names(count):
 @cache
 def dataset(work, name, classes, train, val, test, size):
     """A data root whose dataset `name` has ImageNet's first class names, and so many images of each."""
-    kind, root = registry.dataset(name), work / f"{name}-{classes}-{train}-{val}-{test}"
+    kind, root = DATASETS[name], work / f"{name}-{classes}-{train}-{val}-{test}"
     home, names = root / kind.folder, open_clip.IMAGENET_CLASSNAMES[:classes]
     link_classes(work, home / kind.images, map(str, range(classes)), train + val + test, size)
     ranges = {"train": range(train), "val": range(train, train + val), "test": range(train + val, train + val + test)}

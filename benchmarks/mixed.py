@@ -13,18 +13,18 @@ from statistics import fmean, pstdev
 import torch
 
 import atprompt
-from atprompt import registry
-from atprompt.config.merge import merge
 from atprompt.console import silenced
+from atprompt.engine.configure import merge
+from atprompt.engine.declaration import TRAINERS
 from atprompt.engine.feed import features
-from atprompt.engine.folder import RunFolder
+from atprompt.runs.folder import RunFolder
 
 scores = defaultdict(list)
 for run in map(Path, sys.argv[1:]):
     model, settings, names, images, labels = atprompt.load(run).model, RunFolder(run).settings(), [], [], []
     for half in ("base", "new"):
         with silenced():
-            trainer = registry.trainer(settings["TRAINER.NAME"])(merge([settings, {"DATASET.SUBSAMPLE_CLASSES": half}]))
+            trainer = TRAINERS[settings["TRAINER.NAME"]](merge([settings, {"DATASET.SUBSAMPLE_CLASSES": half}]))
         images += [features(model, views) for views in trainer.feeds["test"].centred(model)]
         labels += (trainer.feeds["test"].labels + len(names)).tolist()
         names += trainer.dataset.classnames

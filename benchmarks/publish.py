@@ -6,8 +6,10 @@ from pathlib import Path
 
 import numpy as np
 
-from atprompt import charts, registry
-from atprompt.config.resolve import recipe
+from atprompt import charts
+from atprompt.data.dataset import DATASETS
+from atprompt.engine.declaration import TRAINERS
+from atprompt.engine.resolve import recipe
 from atprompt.experiments.tables import paper_table
 
 HERE = Path(__file__).parent
@@ -65,8 +67,8 @@ def projection(rows):
     first, hours = paper_table("atprompt-1"), {}
     for name in (row.trainer for row in first.rows if row.trainer):
         hours[name] = np.zeros(2)
-        for dataset in map(registry.dataset, first.datasets):
-            (classes, pool, _, tested), settings = dataset.sizes, recipe(registry.trainer(name), dataset.__name__)
+        for dataset in (DATASETS[name] for name in first.datasets):
+            (classes, pool, _, tested), settings = dataset.sizes, recipe(TRAINERS[name], dataset.__name__)
             epochs, batch, base = (
                 settings["OPTIM.MAX_EPOCH"],
                 settings["DATALOADER.TRAIN_X.BATCH_SIZE"],

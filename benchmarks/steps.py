@@ -12,11 +12,12 @@ import inputs
 import open_clip
 import torch
 
-from atprompt import registry
-from atprompt.clip.backbone import GIB, load_backbone, memory, pick_device
-from atprompt.config.merge import merge
+from atprompt.backbones.backbone import load_backbone
+from atprompt.backbones.devices import GIB, memory, pick_device
 from atprompt.console import silenced
-from atprompt.experiments.planning import applicable
+from atprompt.data.dataset import DATASETS
+from atprompt.engine.configure import applicable, merge
+from atprompt.engine.declaration import TRAINERS
 from atprompt.prompts.layout import attribute_layout
 from atprompt.prompts.prompt import Prompt
 
@@ -64,12 +65,12 @@ def weight_bytes(*backbones):
 
 def trainer_row(work, name, classes, plain=True, dataset="caltech101", size=(500, 375), teacher=False):
     """A step with its images encoded afresh, the step alone, and a test, with the papers' batch sizes."""
-    kind, shots = registry.trainer(name), 16 if classes < 64 else -(-1024 // classes)
+    kind, shots = TRAINERS[name], 16 if classes < 64 else -(-1024 // classes)
     large = teacher or "KD" in name or name == "AttributeSearch"
     settings = {
         "TRAINER.NAME": name,
         "TRAINER.PROTOCOL": "base2new",
-        "DATASET.NAME": registry.dataset(dataset).__name__,
+        "DATASET.NAME": DATASETS[dataset].__name__,
         "DATASET.ROOT": inputs.dataset(work, dataset, classes, shots, 1, -(-TESTED // classes), size),
         "DATASET.SUBSAMPLE_CLASSES": "all",
         "MODEL.BACKBONE.NAME": inputs.backbone(work, "ViT-L/14" if teacher else "ViT-B/16"),
@@ -126,7 +127,7 @@ def trainer_row(work, name, classes, plain=True, dataset="caltech101", size=(500
 def trainers(work, options):
     for classes in options.classes:
         for name in options.trainers or sorted(
-            registry.trainers(), key=lambda name: ("KD" in name, name.removeprefix("ATP"))
+            TRAINERS.names(), key=lambda name: ("KD" in name, name.removeprefix("ATP"))
         ):
             yield trainer_row(work, name, classes, options.baseline)
         if GPU and not options.trainers:

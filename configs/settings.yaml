@@ -17,7 +17,6 @@ transfer_source: ImageNet
 rules:
   - MODEL.BACKBONE.NAME: ViT-B/16
     DATASET.SUBSAMPLE_CLASSES: all
-    INPUT.INTERPOLATION: bicubic
     INPUT.TRANSFORMS: [random_resized_crop, random_flip, normalize]
     INPUT.RRCROP_SCALE: [0.08, 1.0]
     TRAINER.ATPROMPT.PLACEMENT: interval

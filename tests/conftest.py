@@ -81,7 +81,7 @@ def settings_for(mini, teacher, data, tmp_path):
     """A short run's settings for any trainer."""
     from miniatures import small
 
-    from atprompt.experiments.planning import applicable
+    from atprompt.engine.configure import applicable
 
     def make(trainer, **more):
         basic = {
@@ -102,10 +102,10 @@ def settings_for(mini, teacher, data, tmp_path):
 
 @pytest.fixture
 def build(settings_for):
-    from atprompt import registry
-    from atprompt.config.merge import merge
+    from atprompt.engine.configure import merge
+    from atprompt.engine.declaration import TRAINERS
 
-    return lambda trainer, **more: registry.trainer(trainer)(merge([settings_for(trainer, **more)]))
+    return lambda trainer, **more: TRAINERS[trainer](merge([settings_for(trainer, **more)]))
 
 
 @pytest.fixture

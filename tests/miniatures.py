@@ -8,8 +8,7 @@ import torch
 from PIL import Image
 from safetensors.torch import save_file
 
-from atprompt import registry
-from atprompt.data.dataset import SplitFileDataset
+from atprompt.data.dataset import DATASETS, SplitFileDataset
 
 NAMES = ["Annual Crop Land", "Forest", "sea_or_lake", "River", "F/A-18", "2012 Audi TTS Coupe"]
 COLOURS = [(230, 30, 30), (30, 200, 40), (40, 40, 230), (230, 220, 30), (20, 20, 20), (240, 240, 240)]
@@ -66,7 +65,7 @@ def write_classes(folder, names, count, first=0):
 
 def write_datasets(root):
     ranges = {"train": range(5), "val": range(5, 7), "test": range(7, 10)}
-    for dataset in registry.datasets().values():
+    for dataset in DATASETS:
         if issubclass(dataset, SplitFileDataset):
             home, top = root / dataset.folder, dataset.image_part().names
             folders = [f"{top[label % 2]}/{label}" if len(top) > 1 else str(label) for label in range(len(NAMES))]

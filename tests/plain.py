@@ -54,6 +54,50 @@ def image(model, pixels, prompts):
     return visual.ln_post(x[:, 0]) @ visual.proj
 
 
+def _with_inserted(blocks, x, values, first, share, causal):
+    """`values[0]` joins after the first token before block `first`, and later ones are blended into its places."""
+    count = values.shape[1]
+    for depth, block in enumerate(blocks):
+        if depth >= first:
+            tokens = values[depth - first].expand(len(x), -1, -1)
+            if depth > first:
+                tokens = share * tokens + (1 - share) * x[:, 1 : 1 + count]
+            x = torch.cat([x[:, :1], tokens, x[:, 1 if depth == first else 1 + count :]], 1)
+        mask = torch.full((x.shape[1],) * 2, -torch.inf).triu(1) if causal else None
+        x = block(x, attn_mask=mask)
+    return x
+
+
+def image_with_inserted(model, pixels, values, first, share):
+    """All states, after the final LayerNorm."""
+    visual = model.visual
+    x = torch.cat([visual.class_embedding.expand(len(pixels), 1, -1), visual.conv1(pixels).flatten(2).mT], 1)
+    x = visual.ln_pre(x + visual.positional_embedding)
+    return visual.ln_post(_with_inserted(visual.transformer.resblocks, x, values, first, share, causal=False))
+
+
+def text_with_inserted(model, template, names, values, first, share, embedded=None):
+    """`embedded` may edit the token embeddings."""
+    tokens = TOKENIZER([template.format(name.replace("_", " ")) for name in names])
+    x = (embedded or (lambda x: x))(model.token_embedding(tokens)) + model.positional_embedding
+    x = model.ln_final(_with_inserted(model.transformer.resblocks, x, values, first, share, causal=True))
+    return x[torch.arange(len(x)), tokens.argmax(1) + values.shape[1]] @ model.text_projection
+
+
+def change_weights(block, low_rank=None, norms=None):
+    """Make a copied block's weights functions of `low_rank` (3, width, width) or of `norms` (2, 2, width)."""
+
+    def put(module, name, value):
+        delattr(module, name)
+        setattr(module, name, value)
+
+    if low_rank is not None:
+        put(block.attn, "in_proj_weight", block.attn.in_proj_weight + low_rank.flatten(0, 1))
+    for layer, (gain, bias) in zip([block.ln_1, block.ln_2], [] if norms is None else norms):
+        put(layer, "weight", gain)
+        put(layer, "bias", bias)
+
+
 def logits(model, images, classes):
     return model.logit_scale.exp() * F.normalize(images, dim=-1) @ F.normalize(classes, dim=-1).T
 

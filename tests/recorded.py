@@ -61,5 +61,7 @@ def write_inputs(root):
             for index in range(10):
                 picture(label, index).save(folder / f"{index}.ppm")
         for index in range(10):
-            split["train" if index < 5 else "val" if index < 7 else "test"].append([f"{label}/{index}.ppm", label, name])
+            split["train" if index < 5 else "val" if index < 7 else "test"].append(
+                [f"{label}/{index}.ppm", label, name]
+            )
     (root / "eurosat/split_zhou_EuroSAT.json").write_text(json.dumps(split))

@@ -10,12 +10,12 @@ from scipy import ndimage
 from sklearn.metrics import silhouette_score
 from torchvision.transforms import functional as TF
 
-from atprompt.engine.checkpoint import Checkpoint
-from atprompt.engine.feed import frozen
+from atprompt.attributes.profiles import profile_run
+from atprompt.backbones.sources import Preprocess
 from atprompt.images.augment import AUGMENTATIONS, DRAWS, NAMES, augmented
 from atprompt.images.crops import Crop
-from atprompt.images.views import ImageSet, Preprocess
-from atprompt.profiling.runs import profile_run
+from atprompt.images.views import ImageSet
+from atprompt.runs.checkpoint import Checkpoint
 
 
 def jitter(x, draws, *ranges):
@@ -134,8 +134,8 @@ def test_pairs_and_weighted_sampling(build):
     images, flips = trainer.inputs(first)["images"], trainer.augmentation_pairs(first)
     for image, part in enumerate([first, trainer.partners(first)]):
         expected = [
-            frozen(trainer.model, part),
-            *(frozen(trainer.model, augmented(part, k, part.keys)) for k in flips.T),
+            trainer.model.frozen.by_batch(part),
+            *(trainer.model.frozen.by_batch(augmented(part, k, part.keys)) for k in flips.T),
         ]
         torch.testing.assert_close(images[:, image], torch.stack(expected, 1), atol=0.05, rtol=0)
 

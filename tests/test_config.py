@@ -8,12 +8,12 @@ import torch
 import yaml
 from miniatures import pairs
 
-from atprompt import registry
-from atprompt.config.keys import defaults, relevant
-from atprompt.config.merge import merge, read_config
-from atprompt.config.resolve import resolve
+from atprompt.config.layers import RECIPE, TYPED, Layer, origins
 from atprompt.config.tree import flatten
+from atprompt.engine.configure import chosen, defaults, merge, read_config, relevant
+from atprompt.engine.declaration import TRAINERS
 from atprompt.engine.optim import Optimizer, learning_rate
+from atprompt.engine.resolve import resolve
 
 ROOT = Path(__file__).parents[1]
 
@@ -54,11 +54,11 @@ def resolved(trainer, dataset, classes="base", shots=16, **more):
 )
 def test_the_authors_settings(run, expected):
     cfg = resolved(*run)
-    length = flatten(cfg)[registry.trainer(run[0]).method.length_key()]
+    length = flatten(cfg)[TRAINERS[run[0]].method.key(TRAINERS[run[0]].method.length_name)]
     assert expected == (length, cfg.OPTIM.MAX_EPOCH, cfg.DATALOADER.TRAIN_X.BATCH_SIZE, cfg.OPTIM.LR)
 
 
-@pytest.mark.parametrize("name", registry.trainers())
+@pytest.mark.parametrize("name", TRAINERS.names())
 def test_a_method_file_overrides_every_default_of_a_fork_that_matters(name):
     from atprompt import host, plugin
 
@@ -132,10 +132,8 @@ def test_schedules():
     ("trainer", "settings", "message"),
     [
         ("ATPCoOp", {"TRAINER.NAME": "ATPCop"}, "Did you mean ATPCoOp?"),
-        ("ATPCoOp", {"TRAINER.NAME": "CoOp_ATP"}, "Ours is ATPCoOp"),
         ("ATPCoOp", {"DATASET.NAME": "eurosat"}, "Did you mean EuroSAT?"),
         ("ATPCoOp", {"OPTIM.MAX_EPOCHS": 3}, "Did you mean OPTIM.MAX_EPOCH?"),
-        ("ATPCoOp", {"TRAINER.ATPROMPT.ATT1_TEXT": "color"}, "Use TRAINER.ATPROMPT.ATTRIBUTES"),
         ("ATPCoOp", {"OPTIM.LR": "fast"}, "OPTIM.LR takes a number"),
         ("ATPCoOp", {"TRAINER.COOP.N_CTX": 0}, "must be above 0"),
         ("ATPCoOp", {"TRAINER.COOP.N_CTX": 40}, "class 'Annual Crop Land' has"),
@@ -145,7 +143,16 @@ def test_schedules():
         ("ATPCoOp", {"TRAINER.MAPLE.N_CTX": 3}, "has no effect on ATPCoOp"),
         ("CoOp", {"TRAINER.ATPROMPT.ATTRIBUTES": "color"}, "has no effect on CoOp"),
         ("CoOp", {"MODEL.INIT_WEIGHTS": "x"}, "has no effect"),
-        ("CoOp", {"TRAINER.COOP.N_CTX": 16, "TRAINER.COOP.CTX_INIT": "a photo"}, "has 2 tokens"),
+        ("CoOp", {"OPTIM.GAMMA": 0.5}, "OPTIM.GAMMA, set by the command line, has no effect unless"),
+        ("CoOp", {"OPTIM.GAMMA": 0.1}, "OPTIM.GAMMA, set by the command line, has no effect unless"),
+        ("CoOp", {"OPTIM.GAMMA": 0.5, "OPTIM.LR_SCHEDULER": "single_step"}, "with a STEPSIZE"),
+        ("CoOp", {"OPTIM.STEPSIZE": 3, "OPTIM.ADAM_BETA1": 0.5}, "adamw. OPTIM.STEPSIZE"),
+        ("CoOp", {"OPTIM.WARMUP_MIN_LR": 0.1}, "WARMUP_TYPE linear"),
+        ("CoOp", {"OPTIM.NAME": "adam", "OPTIM.MOMENTUM": 0.5}, "unless OPTIM.NAME is sgd"),
+        ("CoOp", {"DATASET.SOURCE_DOMAINS": "photo"}, "only on Dassl's own"),
+        ("ZeroshotCLIP", {"OPTIM.LR": 0.1}, "no effect on ZeroshotCLIP"),
+        ("DePT", {"TRAINER.LINEAR_PROBE.WEIGHT": 1.5}, "at most 1"),
+        ("AAPL", {"TRAINER.AAPL.CONSTRAINTS": 3}, "Choose from: 4, 2"),
         ("CoOp", {"INPUT.SIZE": "(64, 64)"}, "this backbone takes (32, 32)"),
         ("CoOp", {"DATASET.ROOT": "/nowhere"}, "2750   (missing)"),
         ("CoOp", {"DATASET.NAME": "ImageNet", "TEST.FINAL_MODEL": "best_val"}, "no validation images"),
@@ -182,13 +189,47 @@ def test_optimizers_equal_pytorchs_classes(name, make):
     optim = defaults().OPTIM
     optim.NAME, optim.LR, optim.WEIGHT_DECAY = name, 0.1, 0.05
     a, b = (torch.linspace(-1, 2, 9).requires_grad_() for _ in range(2))
-    ours, theirs = Optimizer([(a, 1.0)], optim), make([b])
+    ours, theirs = Optimizer([(a, 1.0)], optim, loss_scale=64), make([b])
     for step in range(6):
-        ours.descend((a * step).sin().sum(), scale=64)
+        if step in (0, 3):  # these updates must leave no trace
+            ours.descend((a * torch.inf).sum())
+        ours.descend((a * step).sin().sum())
         theirs.zero_grad()
         (b * step).sin().sum().backward()
         theirs.step()
     torch.testing.assert_close(a, b)
+    assert (ours.skipped, ours.state["scale"]) == (2, 16)
+
+
+def test_the_loss_scale_saves_gradients_that_fp16_would_lose_and_grows_again(monkeypatch):
+    monkeypatch.setattr("atprompt.engine.optim.GROWTH_STEPS", 3)
+    optim = defaults().OPTIM
+    optim.LR, optim.MOMENTUM, optim.WEIGHT_DECAY = 1.0, 0.0, 0.0
+    moves = {}
+    for scale in (None, 2.0**10):
+        weight = torch.zeros(1, requires_grad=True)
+        optimizer = Optimizer([(weight, 1.0)], optim, scale)
+        for _ in range(3):
+            optimizer.descend(weight.half().float().sum() * 1e-8)
+        moves[scale] = -weight.item()
+    assert moves == {None: 0, 2.0**10: pytest.approx(3e-8, rel=0.01)}
+    assert optimizer.state["scale"] == 2**11
+
+
+def test_the_config_knows_which_layer_set_each_value():
+    files = Layer("mine.yaml", {"OPTIM.LR": 0.1, "OPTIM.GAMMA": 0.1, "TRAINER.COOP.W": 8.0})
+    typed = Layer(TYPED, {"TRAINER.NAME": "KgCoOp", "DATASET.NAME": "EuroSAT", "OPTIM.LR": "0.2"})
+    cfg = resolve(merge([files, typed]))
+    found = [origins(cfg).get(key) for key in ("OPTIM.LR", "TRAINER.COOP.W", "OPTIM.MAX_EPOCH", "OPTIM.MOMENTUM")]
+    assert found == [TYPED, "mine.yaml", RECIPE, None]
+    assert chosen(cfg)["TRAINER.COOP.W"] == 8 and "OPTIM.MAX_EPOCH" not in chosen(cfg)  # chosen, though the default
+
+
+def test_help_and_the_manual_list_the_declared_keys(cli):
+    assert "TRAINER.AAPL.MARGIN" in cli("train", "--trainer", "AAPL", "--help")
+    assert "OPTIM.LR" not in cli("keys", "ZeroshotCLIP")
+    page = (ROOT / "docs/keys.md").read_text(encoding="utf-8")
+    assert page.endswith(cli("keys", "--format", "markdown")), "Run: python docs/generate.py"
 
 
 def test_a_run_on_a_vit_imports_nothing_heavy(settings_for):

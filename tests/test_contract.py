@@ -8,11 +8,12 @@ import torch
 from miniatures import NAMES, picture
 
 import atprompt
-from atprompt import host, registry
-from atprompt.engine.checkpoint import Checkpoint
+from atprompt import host
+from atprompt.engine.declaration import TRAINERS
+from atprompt.runs.checkpoint import Checkpoint
 
 pytestmark = pytest.mark.gpu
-LEARNERS = [name for name, trainer in registry.trainers().items() if trainer.learns]
+LEARNERS = [trainer.__name__ for trainer in TRAINERS if trainer.learns and trainer.takes_steps]
 IMAGES = [picture(label, 99) for label in range(4)]
 
 
@@ -21,13 +22,7 @@ class Killed(Exception):
 
 
 def frozen_tensors(clip):
-    blocks = [*clip.text.blocks, *clip.vit.transformer.blocks]
-    return [
-        clip.embeddings,
-        clip.projection,
-        clip.vit.projection,
-        *(t for block in blocks for layer in block for t in layer),
-    ]
+    return [clip.text.vocabulary, *clip.text.buffers(), *clip.image.buffers()]
 
 
 @pytest.mark.parametrize("name", LEARNERS)

@@ -9,17 +9,18 @@ from pathlib import Path
 import pytest
 from miniatures import NAMES, WNIDS
 
-from atprompt import UserError, registry
-from atprompt.config.merge import merge
-from atprompt.config.resolve import resolve
+from atprompt import UserError
 from atprompt.data import wordnet
+from atprompt.data.dataset import DATASETS
 from atprompt.data.items import subsample
+from atprompt.engine.configure import merge
+from atprompt.engine.resolve import resolve
 
-BENCHMARK = sorted(dataset.id for dataset in registry.datasets().values() if dataset.sizes)
+BENCHMARK = sorted(dataset.id for dataset in DATASETS if dataset.sizes)
 
 
 def load(name, root, shots=-1, classes="all", seed=1):
-    kind = registry.dataset(name)
+    kind = DATASETS[name]
     settings = {"ROOT": str(root), "NAME": kind.__name__, "NUM_SHOTS": shots, "SUBSAMPLE_CLASSES": classes}
     return kind(
         resolve(merge([{"TRAINER.NAME": "CoOp", "SEED": seed}, {f"DATASET.{k}": v for k, v in settings.items()}]))
@@ -48,7 +49,7 @@ def splits(shared, tmp_path_factory):
     ],
 )
 def test_the_real_splits(splits, name, halves, drawn):
-    kind = registry.dataset(name)
+    kind = DATASETS[name]
     whole = kind.read(home := splits / kind.folder)
     assert not kind.doubts(home)
     assert (len({item.label for item in whole.train}), *map(len, whole)) == kind.sizes
@@ -69,7 +70,7 @@ def test_too_few_shots_and_a_partial_imagenet_are_noted(data, monkeypatch):
     notes = load("imagenet", data, shots=16).notes
     assert "fewer than 16" in notes["shots"] and "30 train images, not the published 1,281,167" in notes["sizes"]
     assert "12 test images, not the published 10,000" in load("imagenetv2", data).notes["sizes"]
-    monkeypatch.setattr(registry.dataset("imagenet"), "sizes", (6, 30, 0, 18))
+    monkeypatch.setattr(DATASETS["imagenet"], "sizes", (6, 30, 0, 18))
     assert "sizes" not in load("imagenet", data, shots=2).notes
 
 
@@ -80,7 +81,7 @@ def test_the_keys_for_own_images_are_refused_elsewhere(train, key):
 
 @pytest.mark.parametrize("name", BENCHMARK)
 def test_every_layout_is_read_and_left_alone(data, name):
-    before = sorted((data / registry.dataset(name).folder).rglob("*"))
+    before = sorted((data / DATASETS[name].folder).rglob("*"))
     dataset = load(name, data, shots=2)
     assert len(BENCHMARK) == 15
     assert dataset.classnames == {"imagenet_a": NAMES[1::2], "imagenet_r": NAMES[::2]}.get(name, NAMES)

@@ -11,7 +11,7 @@ import plain
 import pytest
 from miniatures import picture, write_classes
 
-from atprompt.config import resolve
+from atprompt.config import recipes
 
 ROOT = Path(__file__).parents[1]
 
@@ -35,7 +35,7 @@ def test_a_new_method_in_under_50_lines(mini, tmp_path):
 
 def test_the_classifier_page(cli, mini, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setitem(resolve._table()["rules"][0], "MODEL.BACKBONE.NAME", mini)
+    monkeypatch.setitem(recipes._table()["rules"][0], "MODEL.BACKBONE.NAME", mini)
     made = plain.clip(mini), None, open_clip.image_transform(32, is_train=False)
     monkeypatch.setattr(open_clip, "create_model_and_transforms", lambda *args, **kwargs: made)
     write_classes(tmp_path / "photos", ["cat", "dog"], 6)

@@ -17,7 +17,7 @@ import numpy as np
 import pytest
 from scipy.io import savemat
 
-from atprompt import registry
+from atprompt.data.dataset import DATASETS
 from atprompt.data.download import Mirror, Part
 from atprompt.datasets import imagenet
 
@@ -75,7 +75,7 @@ def download(cli, tmp_path, monkeypatch):
         def log_message(self, *args):
             pass
 
-    eurosat, requests = registry.dataset("eurosat"), []
+    eurosat, requests = DATASETS["eurosat"], []
     monkeypatch.setattr(random, "uniform", lambda low, high: low)  # the pause before a retry
     monkeypatch.setattr(eurosat, "sizes", (1, 1, 1, 1))
     monkeypatch.setattr(eurosat, "split_sha256", hashlib.sha256(SPLIT).hexdigest())
@@ -188,7 +188,7 @@ def test_imagenets_variants_come_from_the_bundle_in_either_layout(
     with zipfile.ZipFile(content := io.BytesIO(), "w") as zipped:
         zipped.writestr(f"{folder}/1.jpg", b"x")
     monkeypatch.setitem(FILES, archive, content.getvalue())
-    kind = registry.dataset(dataset)
+    kind = DATASETS[dataset]
     monkeypatch.setattr(kind, "sizes", (1, 0, 0, 1))
     cli("data", "download", dataset, "--root", tmp_path, "--mirror", download.site)
     assert [item.classname for item in kind.read(tmp_path / kind.folder).test] == ["tench"]

@@ -7,7 +7,7 @@ from miniatures import pairs, small
 from safetensors.torch import load_file
 
 import atprompt
-from atprompt.experiments.planning import applicable
+from atprompt.engine.configure import applicable
 
 photos, model = fitted.photos, fitted.model  # fixtures
 

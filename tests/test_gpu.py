@@ -7,8 +7,11 @@ import pytest
 import torch
 from miniatures import picture, write_clip
 
-from atprompt.clip import ops
-from atprompt.clip.backbone import load_backbone, pick_device
+from atprompt.backbones import ops
+from atprompt.backbones.adaptation import Adaptation, Tokens
+from atprompt.backbones.backbone import load_backbone
+from atprompt.backbones.devices import pick_device
+from atprompt.backbones.sources import Preprocess
 from atprompt.engine import step
 from atprompt.images import views
 from atprompt.images.augment import NAMES, augmented
@@ -17,7 +20,7 @@ from atprompt.prompts.layout import attribute_layout
 from atprompt.prompts.prompt import Prompt
 
 pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU and --gpu")]
-CPU, HOW = torch.device("cpu"), views.Preprocess(224, (0.5, 0.4, 0.3), (0.2, 0.3, 0.4))
+CPU, HOW = torch.device("cpu"), Preprocess(224, (0.5, 0.4, 0.3), (0.2, 0.3, 0.4))
 
 
 @pytest.fixture(scope="module")
@@ -43,10 +46,22 @@ def test_towers(wide, kernels, classes):
         torch.manual_seed(0)
         prompt = Prompt(clip, [attribute_layout(["color", "technique"], 2, 2)], names, depth=2).to(device)
         shift, visual, pixels = (torch.randn(shape).to(device) for shape in [(2, 384), (2, 4, 384), (3, 3, 224, 224)])
-        text, images = prompt(names, 0.02 * shift), clip.vit(pixels, visual.requires_grad_())
+        text, images = (
+            prompt(names, 0.02 * shift),
+            clip.image(pixels, Adaptation(inserted=Tokens(visual.requires_grad_()))),
+        )
         gradients = torch.autograd.grad(text.sin().sum() + images.sin().sum(), [visual, *prompt.parameters()])
         with torch.no_grad():
-            results.append([text, images, prompt(names), clip.image(pixels), clip.vit(pixels, visual), *gradients])
+            results.append(
+                [
+                    text,
+                    images,
+                    prompt(names),
+                    clip.image(pixels),
+                    clip.image(pixels, Adaptation(inserted=Tokens(visual))),
+                    *gradients,
+                ]
+            )
     for exact, full, half in zip(*results):
         assert plain.gap(full, exact) < 1e-4
         assert plain.gap(half, exact) < 1e-2
@@ -82,9 +97,9 @@ def test_augmentations():
 
 @pytest.mark.parametrize("name", ["ATPCoOp", "ATPMaPLe", "AAPL", "AttributeSearch"])
 def test_the_graph_trains_as_the_cpu_does(build, tmp_path, monkeypatch, name):
-    from atprompt import registry
+    from atprompt.engine.declaration import TRAINERS
 
-    settings = {f"TRAINER.{registry.trainer(name).method.group()}.PREC": "fp32", "OPTIM.MAX_EPOCH": 6}
+    settings = {f"TRAINER.{TRAINERS[name].method.group()}.PREC": "fp32", "OPTIM.MAX_EPOCH": 6}
     settings |= {"TRAINER.AAPL.AUGMENTATIONS": "bad"} if name == "AAPL" else {}  # noise differs between devices
     replays, replay = [], torch.cuda.CUDAGraph.replay
     monkeypatch.setattr(torch.cuda.CUDAGraph, "replay", lambda graph: replays.append(replay(graph)))

@@ -13,14 +13,15 @@ from PIL import Image, ImageOps, PngImagePlugin
 from scipy.stats import ks_2samp
 from torchvision import transforms as T
 
-from atprompt.clip.backbone import load_backbone
+from atprompt.backbones.backbone import load_backbone
+from atprompt.backbones.sources import Preprocess
 from atprompt.images import store, views
 from atprompt.images.contents import contents_of, shared_range
 from atprompt.images.crops import Crop, mix, render, windows
-from atprompt.images.features import frozen_features
+from atprompt.images.features import FrozenEncoder
 from atprompt.images.reading import PhotoReader, UnreadableImage, decode, read_plain
 from atprompt.images.threads import spread
-from atprompt.images.views import ImageSet, Preprocess
+from atprompt.images.views import ImageSet
 
 CPU, HOW = torch.device("cpu"), Preprocess(32, (0.5, 0.4, 0.3), (0.2, 0.3, 0.4))
 read_photo = PhotoReader()
@@ -58,12 +59,12 @@ def counted(mini, tmp_path, monkeypatch):
     """Features of 20 files' views in a store of their own, and the number of images that were encoded for them."""
     monkeypatch.setenv("ATPROMPT_CACHE", str(tmp_path / "cache"))
     clip, files = load_backbone(mini, CPU), sorted(write_classes(tmp_path / "a", ["x", "y"], 10).glob("*/*"))
-    sizes, tower = [], type(clip.image).__call__
-    monkeypatch.setattr(type(clip.image), "__call__", lambda self, x: sizes.append(len(x)) or tower(self, x))
+    sizes, tower = [], type(clip.image).read
+    monkeypatch.setattr(type(clip.image), "read", lambda self, x, how: sizes.append(len(x)) or tower(self, x, how))
 
     def features(seed=1, epoch=0, count=20, clip=clip):
         sizes.clear()
-        return frozen_features(clip, HOW, ImageSet(files, CPU).epoch(Crop(), seed, epoch)[:count]), sum(sizes)
+        return FrozenEncoder(clip, HOW).by_batch(ImageSet(files, CPU).epoch(Crop(), seed, epoch)[:count]), sum(sizes)
 
     features.files = files
     return features

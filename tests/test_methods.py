@@ -7,8 +7,9 @@ import torch
 from torch.nn import functional as F
 
 import atprompt
-from atprompt.engine.checkpoint import Checkpoint
+from atprompt.engine.declaration import TRAINERS
 from atprompt.prompts.layout import describe
+from atprompt.runs.checkpoint import Checkpoint
 
 LABELS, TEMPLATE = torch.tensor([2, 0, 1, 1]), "a centered satellite photo of {}."
 WORDS = {"TRAINER.ATPROMPT.ATTRIBUTES": ["color", "playfulness"]}
@@ -19,7 +20,7 @@ def model_of(build):
     """A model in fp32, moved away from its start so that no term vanishes."""
 
     def make(name, **settings):
-        group = atprompt.registry.trainer(name).method.group()
+        group = TRAINERS[name].method.group()
         make.trainer = build(name, **{f"TRAINER.{group}.PREC": "fp32"}, **settings)
         torch.manual_seed(0)
         for parameter in make.trainer.model.parameters():
@@ -63,7 +64,7 @@ def test_layouts(model_of, mini, name, settings, sentence):
 
 def test_the_releases_layout_loses_part_of_a_long_attribute(build):
     settings = {"TRAINER.ATPROMPT.ATTRIBUTES": ["playfulness", "energy"], "TRAINER.ATPROMPT.PLACEMENT": "release"}
-    assert describe(build("ATPCoOp", **settings).model.layout) == "[att1×2] play [att2×2] x [ctx×2] x {}."
+    assert build("ATPCoOp", **settings).model.describe_prompt() == "[att1×2] play [att2×2] x [ctx×2] x {}."
 
 
 def test_initialisation(build, mini):
@@ -204,9 +205,9 @@ def test_promptkd(model_of, mini, teacher):
     trainer, small, large = model_of.trainer, plain.clip(mini), plain.clip(teacher)
     trainer.prepare()
     assert len({item.label for item in trainer.feeds["train"].items}) > 3  # novel classes too
-    views = next(iter(trainer.feeds["train"].epoch(0, 8, model)))
+    views = next(iter(trainer.feeds["train"].epoch(0, 8)))
     batch, master = trainer.inputs(views), model.teacher
-    text = plain.texts(large, anchored(master), model.notes["classes"], [{4: master.prompt.deep["ctx"][0]}])
+    text = plain.texts(large, anchored(master), model.state.classes, [{4: master.prompt.deep["ctx"][0]}])
     target = plain.logits(large, plain.image(large, batch["images"], master.visual), text)
     first, norm, _, second = model.projector
     hidden = F.batch_norm(

@@ -10,10 +10,10 @@ import yaml
 from hypothesis import given
 from hypothesis import strategies as st
 
-from atprompt import registry
-from atprompt.config.keys import defaults
-from atprompt.config.merge import merge, read_yaml
+from atprompt.config.reading import read_yaml
 from atprompt.config.tree import flatten, nest
+from atprompt.engine.configure import defaults, merge
+from atprompt.engine.declaration import TRAINERS
 from atprompt.errors import UserError
 from atprompt.releases.commands import Command, translate
 
@@ -45,7 +45,7 @@ def words(text):
 
 def read(trainer, pairs="", file=RELEASE_FILE, dataset="EuroSAT", **how):
     command = Command({"DATASET.NAME": dataset}, file, {"TRAINER.NAME": trainer}, words(pairs), **how)
-    return translate(command, flatten(defaults()), registry.trainers())
+    return translate(command, flatten(defaults()), TRAINERS.names())
 
 
 @pytest.fixture

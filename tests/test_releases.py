@@ -12,7 +12,6 @@ from miniatures import picture
 
 import atprompt
 from atprompt.images.views import ImageSet
-from atprompt.prompts.layout import describe
 
 # The release's name of each tensor, and ours. A number is the block, of which we keep one stack.
 OURS = {
@@ -130,7 +129,7 @@ def test_an_attribute_of_two_tokens_keeps_the_releases_layout(release, mini, tmp
     a, b, ctx, clip = soft(2), soft(2), soft(2), plain.clip(mini)
     state = {"ctx": ctx, "ctx_att1": a, "ctx_att2": b, "ctx_att3": soft(2)}
     classifier = atprompt.load(release(state, "X X playfulness X X energy X X {}.", 9, [3, 6]), "fp32")
-    assert describe(classifier.model.layout) == "[att1×2] play [att2×2] x [ctx×2] x {}."
+    assert classifier.model.describe_prompt() == "[att1×2] play [att2×2] x [ctx×2] x {}."
     text = plain.texts(clip, [a, plain.words(clip, "playfulness")[:1], b, "x", ctx, "x {}."], NAMES)
     classifier.save(tmp_path / "ours")
     for each in (classifier, atprompt.load(tmp_path / "ours", "fp32")):

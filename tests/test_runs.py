@@ -8,7 +8,6 @@ import shutil
 import signal
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 import torch
@@ -18,10 +17,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 import atprompt
 from atprompt import host
-from atprompt.config.keys import defaults
-from atprompt.config.tree import flatten
-from atprompt.engine.checkpoint import Checkpoint
-from atprompt.prompts.layout import describe, from_json
+from atprompt.runs.checkpoint import Checkpoint
 
 
 def weights(folder):
@@ -175,7 +171,7 @@ def test_a_damaged_model_is_refused(train, tmp_path):
     train("CoOp")
     file = tmp_path / "run/model.safetensors"
     good = file.read_bytes()
-    for bad in (good[:-20], good[:-1] + bytes([good[-1] ^ 1]), good.replace(b'format\\": 1', b'format\\": 9')):
+    for bad in (good[:-20], good[:-1] + bytes([good[-1] ^ 1]), good.replace(b'format\\": 2', b'format\\": 9')):
         file.write_bytes(bad)
         with pytest.raises(atprompt.UserError, match=r"damaged|Upgrade"):
             atprompt.load(tmp_path / "run")
@@ -207,13 +203,3 @@ def test_both_hosts_train_the_same_weights(build, settings_for, tmp_path):
     ]
     assert subprocess.check_output(command, env=os.environ | {"ATPROMPT_HOST": "builtin"}).startswith(b"Host: builtin")
     torch.testing.assert_close(weights(tmp_path / "builtin"), weights(tmp_path / "run"), atol=0, rtol=0)
-
-
-def test_a_stored_checkpoint_of_format_1_opens_whole():
-    stored = Checkpoint.read(Path(__file__).with_name("format-1.safetensors"))
-    assert (stored.trainer, stored.epoch, stored.classes[1]) == ("ATPCoOp", 100, "Forest")
-    assert describe(from_json(stored.layout)) == "[att1×2] habitat [ctx×2] {}."
-    assert stored.settings.keys() <= flatten(defaults()).keys()
-    assert {name: tensor.shape for name, tensor in stored.tensors.items()} == {
-        f"prompt.blocks.{b}": (2, 512) for b in ("att1", "ctx")
-    }

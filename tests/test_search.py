@@ -8,7 +8,7 @@ from miniatures import NAMES
 from torch.nn import functional as F
 
 import atprompt
-from atprompt.engine import feed
+from atprompt.images.features import FrozenEncoder
 
 BASES = {"TRAINER.SEARCH.BASES": ["color", "playfulness", "size"], "TRAINER.SEARCH.PREC": "fp32"}
 
@@ -35,11 +35,11 @@ def test_the_search_finds_a_planted_candidate(build, monkeypatch, seed, best):
         features = trainer.model.features_by_candidate(trainer.model.classes)
     planted = torch.linalg.pinv(features.flatten(0, 1)).T.view_as(features)[best]
 
-    def frozen(clip, preprocess, views):
+    def frozen(encoder, views):
         split = next(each for each in trainer.feeds.values() if each.images is views.images)
         return planted[split.labels[views.index]]
 
-    monkeypatch.setattr(feed, "frozen_features", frozen)
+    monkeypatch.setattr(FrozenEncoder, "by_batch", frozen)
     trainer.train()
     assert trainer.results["attributes"] == trainer.model.candidates[best]
 

@@ -14,11 +14,11 @@ import torch
 from miniatures import pairs, save, small
 from scipy import stats
 
-from atprompt.engine.checkpoint import Checkpoint
 from atprompt.experiments import cluster, planning
 from atprompt.experiments.scores import AVERAGE, harmonic, metrics, summarise
 from atprompt.experiments.tables import described_tables, paper_table, printed
 from atprompt.formats import Sheet
+from atprompt.runs.checkpoint import Checkpoint
 
 QUOTING = [name for name in described_tables() if any(row.quoted for row in paper_table(name).rows)]
 
@@ -237,7 +237,7 @@ def test_stale_results_are_neither_skipped_nor_reported(sweep, cli, data, tmp_pa
     sweep(*command, root=root)
     assert sweep(*command, root=tmp_path / "gone").count("finished already") == 2
     save(root / "dtd/images/5/9.jpg", 4, 1)
-    sweep(*command, root=root, fails="results on other test images")
+    sweep(*command, root=root, fails="not the same test images")
     save(root / "dtd/images/0/0.jpg", 4, 1)
     sweep(*command, root=root, fails="its training run failed")
     shutil.rmtree(tmp_path / "base2new/train_base")

@@ -1,52 +1,53 @@
 """AAPL (Kim et al., 2024): CoCoOp whose meta-net is taught to tell augmentations apart, whatever the class."""
 
+from dataclasses import dataclass
+from functools import cached_property
+
 import numpy as np
 import torch
 from torch import Tensor
 
-from atprompt.config.tree import AUTO
-from atprompt.engine.feed import Loaded, frozen
-from atprompt.engine.method import Batch, classification
+from atprompt.config.options import Option
+from atprompt.engine.method import CONTEXT_KEYS, Batch, classification
 from atprompt.engine.trainer import Trainer
-from atprompt.errors import one_of, require
-from atprompt.images.augment import NONE, augmented, kinds_of
+from atprompt.errors import require
+from atprompt.images.augment import NAMES, NONE, augmented, kinds_of
 from atprompt.images.crops import mix, uniform
+from atprompt.images.loaded import Loaded
 from atprompt.images.views import Views, upload
-from atprompt.profiling.tokens import PROFILED_IMAGES, profile
 
 from .cocoop import ConditionalContext
 
 TEMPERATURE = 0.1  # of the sampling weights
+PROFILED_IMAGES = 100
 
 
 class DeltaMetaTokens(ConditionalContext):
     keys = {
         "AAPL": {
-            "N_ATTR": -1,
-            "ATTR_INIT": AUTO,
-            "CLASS_TOKEN_POSITION": AUTO,
-            "PREC": "fp16",
-            "ALPHA": -1.0,
-            "BETA": 1.0,
-            "MARGIN": 0.2,
-            "LOSS": "adtriplet",  # or triplet (Table 5)
-            "CONSTRAINTS": 4,  # or 2 (Figure 5)
-            "DISTANCE": "squared",  # as released; Eq. 4 has plain
-            "AUGMENTATIONS": ["all"],  # names, or good or bad (Table 6)
-            "SPACE": "normalized",  # as released; or pixel
-            "WEIGHTED_SAMPLING": False,  # Table 7
+            "N_ATTR": CONTEXT_KEYS["N_CTX"],
+            "ATTR_INIT": CONTEXT_KEYS["CTX_INIT"],
+            "CLASS_TOKEN_POSITION": CONTEXT_KEYS["CLASS_TOKEN_POSITION"],
+            "PREC": CONTEXT_KEYS["PREC"],
+            "ALPHA": Option(-1.0, "the weight of AdTriplet", at_least=0),
+            "BETA": Option(1.0, "the weight of the cross-entropy", at_least=0),
+            "MARGIN": Option(0.2, "of each triplet", at_least=0),
+            "LOSS": Option(
+                "adtriplet", "with triplet, the positive shares the class (Table 5)", ["adtriplet", "triplet"]
+            ),
+            "CONSTRAINTS": Option(4, "2 has one anchor (Figure 5)", [4, 2]),
+            "DISTANCE": Option("squared", "squared is as released, and plain as in Eq. 4", ["squared", "plain"]),
+            "AUGMENTATIONS": Option(["all"], "two or more names, or good or bad (Table 6)"),
+            "SPACE": Option(
+                "normalized", "normalized is as released; pixel augments values in [0, 1]", ["normalized", "pixel"]
+            ),
+            "WEIGHTED_SAMPLING": Option(False, "after each epoch, draw from softmax(−silhouette / 0.1) (Table 7)"),
         }
     }
     length_name, init_name = "N_ATTR", "ATTR_INIT"
-    release_marker = ("learnable_attr$", 3)
-    release_context = "learnable_attr"
 
     def build(self) -> None:
         super().build()
-        one_of("AAPL loss", self.options.LOSS, ["adtriplet", "triplet"])
-        one_of("AAPL distance", self.options.DISTANCE, ["squared", "plain"])
-        one_of("AAPL augmentation space", self.options.SPACE, ["normalized", "pixel"])
-        one_of("number of AAPL constraints", str(self.options.CONSTRAINTS), ["4", "2"])
         self.kinds = kinds_of(self.options.AUGMENTATIONS)
         require(
             len(self.kinds) >= 2, "AAPL contrasts two augmentations. List two or more in TRAINER.AAPL.AUGMENTATIONS."
@@ -75,10 +76,51 @@ class DeltaMetaTokens(ConditionalContext):
         return plain | {"loss": total, "ce": plain["loss"], "adtriplet": adtriplet}
 
 
+@dataclass
+class Profile:
+    """How well meta tokens cluster by augmentation."""
+
+    names: list[str]  # of the augmentations
+    clean: np.ndarray  # meta tokens (images, width)
+    tokens: np.ndarray  # (augmentations, images, width)
+
+    @property
+    def deltas(self) -> np.ndarray:
+        return self.tokens - self.clean
+
+    @cached_property
+    def silhouettes(self) -> dict[str, float]:
+        """Each augmentation's mean Euclidean silhouette, among delta meta tokens grouped by augmentation."""
+        from sklearn.metrics import silhouette_samples
+
+        kinds, images, width = self.deltas.shape
+        scores = silhouette_samples(self.deltas.reshape(-1, width), np.arange(kinds).repeat(images))
+        return dict(zip(self.names, scores.reshape(kinds, images).mean(1).tolist()))
+
+    @property
+    def silhouette(self) -> float:
+        return float(np.mean(list(self.silhouettes.values())))
+
+
+@torch.no_grad()
+def profile(model: ConditionalContext, views: Views, kinds: np.ndarray, seed: tuple[int, ...]) -> Profile:
+    """Apply each augmentation to all `views`, with one draw of its parameters."""
+    require(len(views) >= 2, "Profiling needs two validation images or more.")
+    each = kinds.repeat(len(views))
+    pixel_space = model.options.get("SPACE") == "pixel"
+    changed = augmented(Views.join([views] * len(kinds)), each, mix(each.astype(np.uint64), *seed), pixel_space)
+    clean, tokens = (model.meta_tokens(model.frozen.by_batch(part)).cpu().numpy() for part in (views, changed))
+    return Profile([NAMES[kind] for kind in kinds], clean, tokens.reshape(len(kinds), len(views), -1))
+
+
 class AAPL(Trainer):
     method = DeltaMetaTokens
     draws_own_views = True
     model: DeltaMetaTokens
+
+    @property
+    def uses_val(self) -> bool:
+        return super().uses_val or (self.model.options.WEIGHTED_SAMPLING and "val" in self.feeds)
 
     def check_task(self, eval_only: bool) -> None:
         super().check_task(eval_only)
@@ -89,9 +131,8 @@ class AAPL(Trainer):
         labels, draws = self.feeds["train"].labels, uniform(mix(views.keys, 1), 2)
         other = (labels[views.index] + 1 + (draws[:, 0] * (self.num_classes - 1)).astype(int)) % self.num_classes
         counts = np.bincount(labels)
-        index = labels.argsort(kind="stable")[
-            (counts.cumsum() - counts)[other] + (draws[:, 1] * counts[other]).astype(int)
-        ]
+        by_class, class_starts = labels.argsort(kind="stable"), counts.cumsum() - counts
+        index = by_class[class_starts[other] + (draws[:, 1] * counts[other]).astype(int)]
         return Views(views.images, index, mix(views.images.digests[index], views.keys), views.crop)
 
     def augmentation_pairs(self, views: Views) -> np.ndarray:
@@ -112,7 +153,7 @@ class AAPL(Trainer):
             np.concatenate([mix(views.keys, 3 + i) for i in range(len(plan))]),
             pixel_space=self.model.options.SPACE == "pixel",
         )
-        images = torch.cat([frozen(self.model, views), frozen(self.model, others)])
+        images = torch.cat([self.model.frozen.by_batch(views), self.model.frozen.by_batch(others)])
         return {
             "images": images.view(2, 3, len(views), -1).permute(2, 0, 1, 3),
             "labels": self.feeds["train"].labels_of(views),
@@ -131,7 +172,3 @@ class ATPAAPL(AAPL):
     """Both papers together, which neither tried: AAPL with attribute anchors."""
 
     anchored = True
-
-    @classmethod
-    def release_names(cls) -> list[str]:
-        return []

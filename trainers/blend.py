@@ -13,15 +13,18 @@ import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional as F
+from yacs.config import CfgNode
 
+from atprompt.config.options import Option
+from atprompt.config.tree import is_auto
 from atprompt.console import progress
-from atprompt.engine.feed import frozen, rebatch
+from atprompt.engine.feed import rebatch
 from atprompt.engine.method import Batch, Scorer, unit
 from atprompt.engine.trainer import Trainer
 from atprompt.errors import require
 from atprompt.images.crops import mix
 from atprompt.images.views import upload
-from atprompt.prompts.prompt import find_classes, template_features
+from atprompt.prompts.names import find_classes, template_features
 
 from .kgcoop import GuidedContext
 
@@ -51,9 +54,12 @@ class Blend(GuidedContext):
     keys = {
         **GuidedContext.keys,
         "BLEND": {
-            "VIEWS": 4,  # crops of each image, encoded once and reused in every epoch
-            "STEPS": 25,  # in an epoch, at most: larger sets get larger batches
-            "HEAD_WEIGHT": 0.5,  # at 16 shots or more; it falls to 0 at one, where a head does harm
+            "VIEWS": Option(4, "crops of each image, encoded once and reused in every epoch", above=0),
+            "STEPS": Option(25, "in an epoch, at most", above=0),
+            "MAX_BATCH": Option(
+                -1, "what the batch grows to on large sets; by default 2048, or a batch size that you set", above=0
+            ),
+            "HEAD_WEIGHT": Option(0.5, "at 16 shots or more; it falls to 0 at one, where a head does harm", at_least=0),
         },
     }
 
@@ -107,17 +113,19 @@ class ATPBlend(Trainer):
     draws_own_views = True
 
     @classmethod
-    def release_names(cls) -> list[str]:
-        return []
+    def choose_settings(cls, cfg: CfgNode) -> None:
+        batch, options = cfg.DATALOADER.TRAIN_X.BATCH_SIZE, cfg.TRAINER.BLEND
+        if is_auto(options.MAX_BATCH):
+            options.MAX_BATCH = MAX_BATCH if is_auto(batch) else batch
 
     def prepare(self) -> None:
         """Encode the budget of views, and fit the head to them."""
         feed, options = self.feeds["train"], self.cfg.TRAINER.BLEND
-        chunks = [views for epoch in range(options.VIEWS) for views in feed.epoch(epoch, len(feed), self.model)]
+        chunks = [views for epoch in range(options.VIEWS) for views in feed.epoch(epoch, len(feed))]
         parts = []
         with progress("Encoding", options.VIEWS * len(feed), unit="view") as bar:
             for views in chunks:
-                parts.append(frozen(self.model, views))
+                parts.append(self.model.frozen.by_batch(views))
                 bar.update(len(views))
         self.bank = {"images": torch.cat(parts), "labels": torch.cat([feed.labels_of(views) for views in chunks])}
         shots = torch.from_numpy(np.bincount(feed.labels))
@@ -129,7 +137,7 @@ class ATPBlend(Trainer):
     def plan(self) -> tuple[int, int]:
         """A step costs as much as the class names, whatever its batch, so capping the steps keeps the time linear."""
         (size, steps), most = super().plan(), self.cfg.TRAINER.BLEND.STEPS
-        return max(size, min(len(self.feeds["train"]) // most, MAX_BATCH)), min(steps, most)
+        return max(size, min(len(self.feeds["train"]) // most, self.cfg.TRAINER.BLEND.MAX_BATCH)), min(steps, most)
 
     def batches(self) -> Iterator[Batch]:
         order = mix(np.arange(len(self.bank["labels"]), dtype=np.uint64), self.cfg.SEED, self.epoch).argsort()

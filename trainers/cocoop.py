@@ -6,29 +6,30 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
-from atprompt.engine.feed import Loaded, frozen
+from atprompt.config.options import Option
 from atprompt.engine.method import CONTEXT_KEYS, Batch, Method, Scorer, classification, unit
-from atprompt.engine.releases import Release
 from atprompt.engine.trainer import Trainer
 from atprompt.errors import UserError, require
 from atprompt.images.augment import NAMES, augmented
 from atprompt.images.crops import mix, uniform
+from atprompt.images.loaded import Loaded
 from atprompt.images.views import Views
 
 PROMPTS_AT_ONCE = 2**16  # images × classes whose features are held together at test time
 
 
 class ConditionalContext(Method):
-    keys = {"COCOOP": CONTEXT_KEYS | {"AUGMENT": False}}  # AUGMENT: condition on an augmented image (AAPL, Table 1)
+    keys = {
+        "COCOOP": CONTEXT_KEYS
+        | {"AUGMENT": Option(False, "train with the meta-net on augmented images (AAPL's Table 1)")}
+    }
     conditional = True
-    release_marker = (r"meta_net\.", 2)
-    release_context = "ctx"
 
     def build(self) -> None:
         self.prompt = self.make_prompt()
         features, hidden = self.clip.features, self.clip.features // 16
         layers = OrderedDict(
-            linear1=nn.Linear(features, hidden), relu=nn.ReLU(), linear2=nn.Linear(hidden, self.clip.width)
+            linear1=nn.Linear(features, hidden), relu=nn.ReLU(), linear2=nn.Linear(hidden, self.clip.text.width)
         )
         self.meta_net = nn.Sequential(layers)
 
@@ -38,14 +39,14 @@ class ConditionalContext(Method):
 
     def conditional_logits(self, images: Tensor, tokens: Tensor, classes: Sequence[str]) -> Tensor:
         text = unit(self.prompt(classes, shift=tokens))  # (images, classes, features)
-        return self.clip.scale * (text @ unit(images)[..., None]).squeeze(-1)
+        return self.clip.scale * (text @ unit(images)[..., None]).squeeze(-1) + self.clip.bias
 
     def losses(self, batch: Batch) -> dict[str, Tensor]:
         tokens = self.meta_tokens(batch.get("conditions", batch["images"]))
         return classification(self.conditional_logits(batch["images"], tokens, self.classes), batch["labels"])
 
     def scorer(self, classes: Sequence[str]) -> Scorer:
-        self.prompt.packed(classes)  # refuses a name that is too long before any image is read
+        self.prompt.sentences(classes)  # refuses a name that is too long before any image is read
 
         def score(images: Tensor) -> Tensor:
             parts = images.split(max(1, PROMPTS_AT_ONCE // len(classes)))
@@ -58,11 +59,6 @@ class ConditionalContext(Method):
             "This method writes new prompts for every image, so it has no fixed class weights. Use predict."
         )
 
-    @classmethod
-    def from_release(cls, release: Release) -> dict[str, Tensor]:
-        names = [f"meta_net.linear{layer}.{kind}" for layer in (1, 2) for kind in ("weight", "bias")]
-        return release.prompt(cls, cls.release_context) | {name: release[name] for name in names}
-
 
 class CoCoOp(Trainer):
     method = ConditionalContext
@@ -73,7 +69,7 @@ class CoCoOp(Trainer):
             require(isinstance(views, Views), "TRAINER.COCOOP.AUGMENT works only with the papers' transforms.")
             assert isinstance(views, Views)
             kinds = (uniform(mix(views.keys, 1), 1)[:, 0] * len(NAMES)).astype(int)
-            batch["conditions"] = frozen(self.model, augmented(views, kinds, mix(views.keys, 2)))
+            batch["conditions"] = self.model.frozen.by_batch(augmented(views, kinds, mix(views.keys, 2)))
         return batch
 
 

@@ -1,27 +1,20 @@
 """CoOp (Zhou et al., 2022): learn the words before the class name. ATPCoOp anchors them with attributes."""
 
-from torch import Tensor
 from yacs.config import CfgNode
 
+from atprompt.config.options import Option
 from atprompt.config.tree import is_auto
 from atprompt.engine.method import CONTEXT_KEYS, Method
-from atprompt.engine.releases import Release
 from atprompt.engine.trainer import Trainer
 from atprompt.errors import require
 
 
 class Context(Method):
-    keys = {"COOP": CONTEXT_KEYS | {"CSC": False}}  # CSC: class-specific context
-    release_marker = ("ctx$", 1)
+    keys = {"COOP": CONTEXT_KEYS | {"CSC": Option(False, "class-specific context, which cannot score new classes")}}
 
     def build(self) -> None:
         require(not (self.options.CSC and self.options.CTX_INIT), "TRAINER.COOP.CSC starts at random. Remove CTX_INIT.")
         self.prompt = self.make_prompt(specific=self.options.CSC)
-
-    @classmethod
-    def from_release(cls, release: Release) -> dict[str, Tensor]:
-        release.settings["TRAINER.COOP.CSC"] = release["ctx"].ndim == 3
-        return release.prompt(cls, movable=True)
 
 
 class CoOp(Trainer):

@@ -6,11 +6,11 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from atprompt.config.options import Option
 from atprompt.engine.method import CONTEXT_KEYS, Batch, Method, Scorer, classification, unit
-from atprompt.engine.releases import Release
 from atprompt.engine.trainer import Trainer
 from atprompt.errors import require
-from atprompt.prompts.prompt import find_classes
+from atprompt.prompts.names import find_classes
 
 
 class ChannelMap(nn.Module):
@@ -25,15 +25,19 @@ class ChannelMap(nn.Module):
 
 
 class DecoupledHead(Method):
-    keys = {"COOP": CONTEXT_KEYS, "LINEAR_PROBE": {"WEIGHT": -1.0, "LR_MULT": -1.0}}  # WEIGHT is λ
-    release_marker = ("film_lp_|linear_probe_proj", 2)
+    keys = {
+        "COOP": CONTEXT_KEYS,
+        "LINEAR_PROBE": {
+            "WEIGHT": Option(-1.0, "λ, the head's share of the loss and of the logits", at_least=0, at_most=1),
+            "LR_MULT": Option(-1.0, "the head's multiple of the learning rate", at_least=0),
+        },
+    }
 
     def build(self) -> None:
         self.prompt = self.make_prompt()
         self.image_map, self.text_map = ChannelMap(self.clip.features), ChannelMap(self.clip.features)
         self.head = nn.Linear(self.clip.features, len(self.classes))
         self.balance = self.cfg.TRAINER.LINEAR_PROBE.WEIGHT
-        require(self.balance <= 1, f"TRAINER.LINEAR_PROBE.WEIGHT must be 0 to 1, not {self.balance}.")
 
     def rate_factor(self, parameter: str) -> float:
         return 1.0 if parameter.startswith("prompt.") else self.cfg.TRAINER.LINEAR_PROBE.LR_MULT
@@ -52,9 +56,12 @@ class DecoupledHead(Method):
         if None in rows:
             return lambda images: self.logits(images, text)
         weight, bias = self.head.weight[torch.tensor(rows)], self.head.bias[torch.tensor(rows)]
-        return lambda images: self.logits(images, text).lerp(
-            F.linear(self.image_map(images), weight, bias), self.balance
-        )
+
+        def score(images: Tensor) -> Tensor:
+            head = F.linear(self.image_map(images), weight, bias)
+            return self.logits(images, text).lerp(head, self.balance)
+
+        return score
 
     def class_weights(self, classes: Sequence[str]) -> tuple[Tensor, Tensor]:
         require(
@@ -62,17 +69,6 @@ class DecoupledHead(Method):
             "DePT's head reads un-normalised features, so its trained classes have no plain weights. Export ONNX.",
         )
         return super().class_weights(classes)
-
-    @classmethod
-    def from_release(cls, release: Release) -> dict[str, Tensor]:
-        release.recall("TRAINER.LINEAR_PROBE.WEIGHT", 0.7)
-        tensors = release.prompt(cls, movable=True)
-        for kind in ("scale", "bias"):
-            tensors |= {
-                f"image_map.{kind}": release[f"film_lp_img.{kind}"],
-                f"text_map.{kind}": release[f"film_lp_text.{kind}"],
-            }
-        return tensors | {f"head.{kind}": release[f"linear_probe_proj.{kind}"] for kind in ("weight", "bias")}
 
 
 class DePT(Trainer):

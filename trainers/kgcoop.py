@@ -4,13 +4,16 @@ from functools import cached_property
 
 from torch import Tensor
 
+from atprompt.config.options import Option
 from atprompt.engine.method import CONTEXT_KEYS, Batch, Method, classification, unit
 from atprompt.engine.trainer import Trainer
-from atprompt.prompts.prompt import template_features
+from atprompt.prompts.names import template_features
 
 
 class GuidedContext(Method):
-    keys = {"COOP": CONTEXT_KEYS | {"W": 8.0}}
+    keys = {
+        "COOP": CONTEXT_KEYS | {"W": Option(8.0, "the weight of the pull towards the template's features", at_least=0)}
+    }
 
     @cached_property
     def handwritten(self) -> Tensor:

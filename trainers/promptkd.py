@@ -6,6 +6,7 @@ In ATPPromptKD, the attributes are in the teacher's prompt.
 
 import random
 from collections.abc import Sequence
+from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -14,46 +15,73 @@ import torch
 from torch import Tensor, nn
 from yacs.config import CfgNode
 
-from atprompt import host
-from atprompt.clip import weights
-from atprompt.config.keys import ATTRIBUTE_KEYS, relevant
-from atprompt.config.merge import merge
+from atprompt.backbones import sources
+from atprompt.backbones.tokenizers import tokenizer_of
+from atprompt.config.options import Option
+from atprompt.config.shared import ANCHORING, IF_CHANGED
 from atprompt.config.tree import AUTO, is_auto, put
 from atprompt.console import say
 from atprompt.engine import models
-from atprompt.engine.checkpoint import Checkpoint, under
-from atprompt.engine.feed import Feed, Loaded
+from atprompt.engine.configure import chosen, editable, merge, relevant
+from atprompt.engine.data import Data
+from atprompt.engine.feed import Feed
+from atprompt.engine.identity import data_digest
+from atprompt.engine.leaks import refuse_shared
 from atprompt.engine.method import Batch, Method
-from atprompt.engine.releases import USUAL_BACKBONE, Release
+from atprompt.engine.resolve import BACKBONE
 from atprompt.engine.run import run
 from atprompt.engine.trainer import Trainer
 from atprompt.errors import require
+from atprompt.images.loaded import Loaded
 from atprompt.images.views import Views
-from atprompt.prompts.prompt import find_classes
+from atprompt.prompts.layout import describe
+from atprompt.prompts.names import find_classes
+from atprompt.releases.checkpoints import USUAL_BACKBONE
+from atprompt.runs.checkpoint import Checkpoint
+from atprompt.runs.state import State
 
 from .promptsrc import PROMPT_KEYS, VisualPrompts, divergence
 
-TEACHER_BACKBONE, TEACHER_BATCH, TEACHER_LR = "ViT-L/14", 8, 0.005
-OURS, THEIRS = "TRAINER.PROMPTKD", "TRAINER.PROMPTSRC"
-# Our keys that describe the teacher, and what its own trainer calls them.
-TEACHER_KEYS = {
-    **{key: [key] for key in ATTRIBUTE_KEYS},
-    **{f"{OURS}.{key}": [f"{THEIRS}.{key}"] for key in ("N_CTX_TEXT", "CTX_INIT", "CLASS_TOKEN_POSITION", "PREC")},
-    f"{OURS}.TEACHER_BACKBONE": [models.BACKBONE],
-    f"{OURS}.TEACHER_EPOCHS": ["OPTIM.MAX_EPOCH"],
-    f"{OURS}.TEACHER_DEPTH": [f"{THEIRS}.PROMPT_DEPTH_TEXT", f"{THEIRS}.PROMPT_DEPTH_VISION"],
+STUDENT, TEACHER = "TRAINER.PROMPTKD", "TRAINER.PROMPTSRC"  # their groups of keys
+TEACHER_BACKBONE = "ViT-L/14"
+TEACHER_RECIPE = {  # the release's, under every protocol
+    "DATALOADER.TRAIN_X.BATCH_SIZE": 8,
+    "OPTIM.LR": 0.005,
+    f"{TEACHER}.GPA_MEAN": 15,
+    f"{TEACHER}.GPA_STD": 1,
 }
-SHARED_KEYS = [
-    *("SEED", "USE_CUDA", "TRAINER.PROTOCOL", "DATALOADER.NUM_WORKERS", "INPUT.TRANSFORMS", "INPUT.RRCROP_SCALE"),
-    *(f"DATASET.{key}" for key in ("ROOT", "NAME", "NUM_SHOTS", "SUBSAMPLE_CLASSES", "HOLD_OUT")),
-]
+# The student's keys that describe the teacher, and what the teacher's own trainer calls them.
+TEACHER_KEYS = {
+    **{key: [key] for key in ANCHORING},
+    **{f"{STUDENT}.{key}": [f"{TEACHER}.{key}"] for key in ("N_CTX_TEXT", "CTX_INIT", "CLASS_TOKEN_POSITION", "PREC")},
+    f"{STUDENT}.TEACHER_BACKBONE": [BACKBONE],
+    f"{STUDENT}.TEACHER_EPOCHS": ["OPTIM.MAX_EPOCH"],
+    f"{STUDENT}.TEACHER_DEPTH": [f"{TEACHER}.PROMPT_DEPTH_TEXT", f"{TEACHER}.PROMPT_DEPTH_VISION"],
+}
+COMMON_KEYS = (
+    "SEED",
+    "USE_CUDA",
+    "TRAINER.PROTOCOL",
+    "DATALOADER.NUM_WORKERS",
+    "INPUT.TRANSFORMS",
+    "INPUT.RRCROP_SCALE",
+)
 
 
 def open_teacher(options: CfgNode) -> Checkpoint:
     """The run, of ours or of a release, that the TEACHER setting names."""
     backbone = options.TEACHER_BACKBONE
-    known = {USUAL_BACKBONE: TEACHER_BACKBONE} if is_auto(backbone) else {models.BACKBONE: backbone}
+    known = {USUAL_BACKBONE: TEACHER_BACKBONE} if is_auto(backbone) else {BACKBONE: backbone}
     return models.open_checkpoint(Path(options.TEACHER).expanduser(), known=known)
+
+
+@dataclass(frozen=True)
+class Lesson(State):
+    """What a student keeps of its teacher, so that testing on the dataset's classes needs no second backbone."""
+
+    teacher: Checkpoint  # its prompts
+    classes: list[str]  # all of the dataset's
+    text: Tensor  # W, the teacher's normalised features of them
 
 
 class Student(VisualPrompts):
@@ -62,65 +90,66 @@ class Student(VisualPrompts):
     keys = {
         "PROMPTKD": PROMPT_KEYS
         | {
-            "KD_WEIGHT": -1.0,
-            "TEMPERATURE": 1.0,
-            "MAX_UNLABELED": 0,  # images in the pool; 0 for all
-            "TEACHER": "",  # a trained PromptSRC run; without one, the teacher is trained first
-            "TEACHER_BACKBONE": AUTO,
-            "TEACHER_EPOCHS": 20,
-            "TEACHER_DEPTH": 9,
+            "KD_WEIGHT": Option(-1.0, "κ, the weight of the loss", at_least=0),
+            "TEMPERATURE": Option(1.0, "τ, of both models' logits", above=0),
+            "MAX_UNLABELED": Option(0, "caps the unlabelled pool, for short runs; 0 for all", at_least=0),
+            "TEACHER": Option("", "a trained PromptSRC run; without one, the teacher is trained first"),
+            "TEACHER_BACKBONE": Option(AUTO, f"by default {TEACHER_BACKBONE}", names_weights=True),
+            "TEACHER_EPOCHS": Option(20, "for a teacher that is trained here", at_least=0),
+            "TEACHER_DEPTH": Option(9, "prompted blocks in each of its towers", above=0),
         }
     }
-    release_marker = (r"VPT_image_trans\.", 3)
+    loss_scale = 1.0  # κ scales it already
+    state_type = Lesson
+    state: Lesson | None
 
     def build(self) -> None:
         super().build()
-        wide = weights.locate(self.options.TEACHER_BACKBONE).config["embed_dim"]
+        wide = sources.locate(self.options.TEACHER_BACKBONE).features
         self.projector = nn.Sequential(
             nn.Linear(self.clip.features, wide), nn.BatchNorm1d(wide), nn.ReLU(), nn.Linear(wide, wide)
         )
+        self._teachers: list[Method] = []  # in a list, so that it is neither trained nor saved with this module
 
     def encode(self, pixels: Tensor) -> Tensor:
         return self.projector(super().encode(pixels))
 
-    @cached_property
+    @property
     def teacher(self) -> Method:
         """From the copy of its prompts that we keep, else from the TEACHER setting."""
-        if "teacher" in self.notes:
-            checkpoint = Checkpoint(**self.notes["teacher"], tensors=under(self.extras, "teacher/"))
-        else:
+        if not self._teachers:
             require(
-                self.options.TEACHER, "This student's class features are its teacher's. Set TRAINER.PROMPTKD.TEACHER."
+                self.state or self.options.TEACHER,
+                "This student's class features are its teacher's. Set TRAINER.PROMPTKD.TEACHER.",
             )
-            checkpoint = open_teacher(self.options)
-        chosen = {models.BACKBONE: self.options.TEACHER_BACKBONE}
-        return models.restore_alone(checkpoint, self.clip.device, self.options.PREC, chosen).requires_grad_(False)
+            self._load_teacher(self.state.teacher if self.state else open_teacher(self.options))
+        return self._teachers[0]
+
+    def _load_teacher(self, checkpoint: Checkpoint) -> None:
+        backbone = {BACKBONE: self.options.TEACHER_BACKBONE}
+        teacher = models.restore_alone(checkpoint, self.clip.device, self.options.PREC, backbone)
+        self._teachers = [teacher.requires_grad_(False)]
 
     def learn_from(self, checkpoint: Checkpoint, classes: list[str]) -> None:
-        """Keep the teacher's prompts, and its features W of all `classes`, so that testing needs no second CLIP."""
-        self.notes = {"teacher": checkpoint.header(), "classes": classes}
-        self.extras = {f"teacher/{name}": tensor for name, tensor in checkpoint.tensors.items()}
-        self.extras["text"], self.layout = self.teacher.text(classes), self.teacher.layout
+        self._load_teacher(checkpoint)
+        self.state = Lesson(checkpoint, classes, self.teacher.text(classes))
+        self.layout = self.teacher.layout
+
+    def describe_prompt(self) -> str:
+        return describe(self.layout, tokenizer_of(self.options.TEACHER_BACKBONE))
 
     def text(self, classes: Sequence[str]) -> Tensor:
-        rows = find_classes(classes, self.notes.get("classes", []))
-        return self.teacher.text(classes) if None in rows else self.extras["text"][torch.tensor(rows)]
+        rows = find_classes(classes, self.state.classes if self.state else [])
+        return self.teacher.text(classes) if None in rows or not self.state else self.state.text[torch.tensor(rows)]
 
     def losses(self, batch: Batch) -> dict[str, Tensor]:
         """κ·τ²·KL(teacher ‖ student) over all classes. No label is used."""
-        text, temperature = self.extras["text"], self.options.TEMPERATURE
-        student, teacher = self.logits(self.encode(batch["images"]), text), self.teacher.logits(batch["teacher"], text)
-        return {
-            "loss": self.options.KD_WEIGHT * temperature**2 * divergence(student / temperature, teacher / temperature)
-        }
-
-    @classmethod
-    def from_release(cls, release: Release) -> dict[str, Tensor]:
-        tensors = super().from_release(release)
-        for layer, kinds in {0: [], 1: ["running_mean", "running_var", "num_batches_tracked"], 3: []}.items():
-            for kind in ["weight", "bias", *kinds]:
-                tensors[f"projector.{layer}.{kind}"] = release[f"VPT_image_trans.conv1.{layer}.{kind}"].squeeze()
-        return tensors
+        assert self.state
+        temperature = self.options.TEMPERATURE
+        student = self.logits(self.encode(batch["images"]), self.state.text)
+        teacher = self.teacher.logits(batch["teacher"], self.state.text)
+        gap = divergence(student / temperature, teacher / temperature)
+        return {"loss": self.options.KD_WEIGHT * temperature**2 * gap}
 
 
 class PromptKD(Trainer):
@@ -131,7 +160,7 @@ class PromptKD(Trainer):
     @classmethod
     def transfer_settings(cls, source: Path) -> dict[str, Any]:
         """The source's teacher teaches a new student on each target's unlabelled images."""
-        return {f"{OURS}.TEACHER": str(source / "teacher")}
+        return {f"{STUDENT}.TEACHER": str(source / "teacher")}
 
     @classmethod
     def choose_settings(cls, cfg: CfgNode) -> None:
@@ -143,59 +172,77 @@ class PromptKD(Trainer):
                 if key in settings and name in described:
                     put(cfg, key, described[name])
         backbone = options.TEACHER_BACKBONE
-        options.TEACHER_BACKBONE = TEACHER_BACKBONE if is_auto(backbone) else weights.absolute(backbone)
+        options.TEACHER_BACKBONE = TEACHER_BACKBONE if is_auto(backbone) else sources.absolute(backbone)
 
-    def teacher_config(self, settings: dict[str, Any]) -> CfgNode:
-        """The PromptSRC run that `settings`, which are keys of ours, ask for."""
-        fixed = {
+    def teacher_config(self, settings: dict[str, Any], recipe: dict[str, Any]) -> CfgNode:
+        """The PromptSRC run that the student's `settings` ask for."""
+        own = {
             "TRAINER.NAME": "ATPPromptSRC" if self.anchored else "PromptSRC",
             "OUTPUT_DIR": str(self.folder.path / "teacher"),
-            "DATALOADER.TRAIN_X.BATCH_SIZE": TEACHER_BATCH,
-            "OPTIM.LR": TEACHER_LR,
             "TEST.NO_TEST": True,
         }
-        names = {key: [key] for key in SHARED_KEYS} | TEACHER_KEYS
-        return merge([fixed, {name: value for key, value in settings.items() for name in names.get(key, [])}])
+        common = {
+            key: value
+            for key, value in settings.items()
+            if key in (*COMMON_KEYS, IF_CHANGED) or (key.startswith("DATASET.") and key != "DATASET.TEMPLATE")
+        }
+        described = {name: value for key, value in settings.items() for name in TEACHER_KEYS.get(key, [])}
+        return merge([recipe, own, common, described])
 
     @cached_property
     def given_teacher(self) -> Checkpoint | None:
         return open_teacher(self.model.options) if self.model.options.TEACHER and not self.loaded else None
 
+    @cached_property
+    def whole_data(self) -> Data:
+        """The dataset with all its classes and all its training images."""
+        cfg = editable(self.cfg)
+        cfg.DATASET.NUM_SHOTS, cfg.DATASET.SUBSAMPLE_CLASSES = -1, "all"
+        return Data(cfg, self.clip)
+
+    @cached_property
+    def pool(self) -> Feed:
+        """The unlabelled images."""
+        items, limit = self.whole_data.dataset.train_x, self.model.options.MAX_UNLABELED
+        if 0 < limit < len(items):
+            items = random.Random(self.cfg.SEED).sample(items, limit)
+        return self.whole_data.feed(items, keep=True)
+
     def fingerprints(self) -> dict[str, str]:
-        return super().fingerprints() | ({"teacher": self.given_teacher.digest()} if self.given_teacher else {})
+        found = super().fingerprints()
+        if not self.loaded:
+            found["unlabelled pool"] = data_digest(self.whole_data.classes, self.pool)
+        return found | ({"teacher": self.given_teacher.digest()} if self.given_teacher else {})
+
+    def learnt_from(self) -> list[Any]:
+        return [*super().learnt_from(), *self.dataset.train_x, *self.pool.items]
 
     def check_task(self, eval_only: bool) -> None:
         super().check_task(eval_only)
         smallest = min(self.cfg.DATALOADER.TRAIN_X.BATCH_SIZE, self.model.options.MAX_UNLABELED or 2)
         require(smallest > 1, "PromptKD's projector has a BatchNorm, so a batch needs two images or more.")
         if self.given_teacher:
-            models.adopt(self.teacher_config(models.chosen_settings(self.given)), self.given_teacher)
+            models.adopt(self.teacher_config(chosen(self.given), {}), self.given_teacher)
+        if not eval_only and "test" in self.whole_data.feeds:  # novel classes' test images too, as they are tested next
+            refuse_shared(self.pool.items, self.whole_data.feeds["test"].items, self.cfg.DATASET.NAME, "unlabelled")
 
     def prepare(self) -> None:
-        if not (teacher := self.given_teacher):
+        teacher = self.model.state.teacher if self.model.state else self.given_teacher
+        if not teacher:
             say("Training the teacher")
-            run(self.teacher_config(relevant(self.cfg)))
+            run(self.teacher_config(relevant(self.cfg), TEACHER_RECIPE))
             teacher = models.open_checkpoint(self.folder.path / "teacher")
-        whole = self.cfg.clone()
-        whole.defrost()
-        whole.DATASET.NUM_SHOTS, whole.DATASET.SUBSAMPLE_CLASSES = -1, "all"
-        dataset = host.DATASET_REGISTRY.get(whole.DATASET.NAME)(whole)
-        self.model.learn_from(teacher, dataset.classnames)
-        pool, limit = dataset.train_x, self.model.options.MAX_UNLABELED
-        if 0 < limit < len(pool):
-            pool = random.Random(self.cfg.SEED).sample(pool, limit)
-        self.feeds["train"] = Feed(self.cfg, pool, self.device, dataset, keep=True)
-        say(f"Distilling on {len(pool):,} unlabelled images of all {dataset.num_classes:,} classes")
+        self.model.learn_from(teacher, self.whole_data.classes)
+        self.feeds["train"] = self.pool
+        say(f"Distilling on {len(self.pool):,} unlabelled images of all {len(self.whole_data.classes):,} classes")
 
     def inputs(self, views: Views | Loaded) -> Batch:
         """Both models see the same crops."""
         teacher, pixels = self.model.teacher, views.pixels(self.model.preprocess)
         seen = pixels if teacher.preprocess == self.model.preprocess else views.pixels(teacher.preprocess)
         with torch.no_grad():
-            return {
-                "images": pixels,
-                "teacher": torch.cat([teacher.encode(part) for part in seen.split(self.clip.batch)]),
-            }
+            features = torch.cat([teacher.encode(part) for part in seen.split(self.clip.batch)])
+        return {"images": pixels, "teacher": features}
 
     def report(self) -> dict[str, Any]:
         return super().report() | {"transductive": True}

@@ -6,24 +6,20 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from atprompt.clip import library
-from atprompt.config.tree import AUTO
-from atprompt.engine.feed import Loaded, frozen
-from atprompt.engine.method import Batch, Method, classification, unit
-from atprompt.engine.releases import Release
+from atprompt.backbones import library
+from atprompt.config.options import Option
+from atprompt.engine.method import CONTEXT_KEYS, Batch, Method, classification, unit
 from atprompt.engine.trainer import Trainer
+from atprompt.images.loaded import Loaded
 from atprompt.images.views import Views
-from atprompt.prompts.layout import CONTEXT
-from atprompt.prompts.prompt import template_features
+from atprompt.prompts.names import template_features
 
 TEMPLATES = [template("{}") for template in library.module("zero_shot_metadata").OPENAI_IMAGENET_TEMPLATES[:60]]
 PROMPT_KEYS = {
-    "N_CTX_TEXT": -1,
-    "N_CTX_VISION": 4,
-    "PROMPT_DEPTH_VISION": -1,
-    "CTX_INIT": AUTO,
-    "CLASS_TOKEN_POSITION": AUTO,
-    "PREC": "fp16",
+    "N_CTX_TEXT": CONTEXT_KEYS["N_CTX"],
+    "N_CTX_VISION": Option(4, "soft tokens in each prompted block of the image tower", above=0),
+    "PROMPT_DEPTH_VISION": Option(-1, "prompted blocks in the image tower", above=0),
+    **{name: option for name, option in CONTEXT_KEYS.items() if name != "N_CTX"},
 }
 
 
@@ -40,33 +36,25 @@ class VisualPrompts(Method):
     prompts_images = True
 
     def build(self) -> None:
-        self.clip.vit.check_depth(self.options.PROMPT_DEPTH_VISION)
-        shape = (self.options.PROMPT_DEPTH_VISION, self.options.N_CTX_VISION, self.clip.vit.width)
+        self.clip.image.check_depth(self.options.PROMPT_DEPTH_VISION)
+        shape = (self.options.PROMPT_DEPTH_VISION, self.options.N_CTX_VISION, self.clip.image.width)
         self.visual = nn.Parameter(0.02 * torch.randn(shape))
 
     def visual_prompts(self) -> Tensor:
         return self.visual
-
-    @classmethod
-    def from_release(cls, release: Release) -> dict[str, Tensor]:
-        deep = release.stack("image_encoder.transformer.resblocks.{}.VPT_shallow", first=1)
-        visual, group = release.join([release["image_encoder.VPT"], *deep]), f"TRAINER.{cls.group()}"
-        release.settings |= {f"{group}.PROMPT_DEPTH_VISION": len(visual), f"{group}.N_CTX_VISION": visual.shape[1]}
-        return {"visual": visual}
 
 
 class SelfRegulatedPrompts(VisualPrompts):
     keys = {
         "PROMPTSRC": PROMPT_KEYS
         | {
-            "PROMPT_DEPTH_TEXT": -1,
-            "TEXT_LOSS_WEIGHT": 25.0,
-            "IMAGE_LOSS_WEIGHT": 10.0,
-            "GPA_MEAN": -1.0,
-            "GPA_STD": -1.0,
+            "PROMPT_DEPTH_TEXT": Option(-1, "prompted blocks in the text tower", above=0),
+            "TEXT_LOSS_WEIGHT": Option(25.0, "of the pull towards the frozen text features", at_least=0),
+            "IMAGE_LOSS_WEIGHT": Option(10.0, "of the pull towards the frozen image features", at_least=0),
+            "GPA_MEAN": Option(-1.0, "the epoch that weighs most in the averaged prompts", at_least=0),
+            "GPA_STD": Option(-1.0, "the deviation of those weights, in epochs", above=0),
         }
     }
-    release_marker = (r"image_encoder\.VPT$|.*\.VPT_shallow$", 2)
 
     def build(self) -> None:
         super().build()
@@ -88,19 +76,12 @@ class SelfRegulatedPrompts(VisualPrompts):
         )
         return classification(logits, batch["labels"], agreement)
 
-    @classmethod
-    def from_release(cls, release: Release) -> dict[str, Tensor]:
-        deep = release.stack("text_encoder.transformer.resblocks.{}.VPT_shallow", first=1)
-        release.settings["TRAINER.PROMPTSRC.PROMPT_DEPTH_TEXT"] = 1 + len(deep)
-        tensors = super().from_release(release) | release.prompt(cls)
-        return tensors | ({f"prompt.deep.{CONTEXT}": release.join(deep)} if deep else {})
-
 
 class PromptSRC(Trainer):
     method = SelfRegulatedPrompts
 
     def inputs(self, views: Views | Loaded) -> Batch:
-        return super().inputs(views) | {"frozen": frozen(self.model, views)}
+        return super().inputs(views) | {"frozen": self.model.frozen.by_batch(views)}
 
     def after_epoch(self) -> None:
         """Add this epoch's prompts to their Gaussian-weighted average."""

@@ -11,13 +11,12 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 from yacs.config import CfgNode
 
-from atprompt.attributes import ranking
-from atprompt.clip.backbone import tokenize
+from atprompt.config.options import Option
 from atprompt.config.tree import AUTO, is_auto
 from atprompt.console import say
-from atprompt.data.items import by_label
-from atprompt.engine.feed import Feed, frozen
-from atprompt.engine.method import Batch, Method, unit
+from atprompt.data.copies import copy_groups
+from atprompt.data.items import Item, by_label
+from atprompt.engine.method import CONTEXT_KEYS, Batch, Method, unit
 from atprompt.engine.optim import Optimizer
 from atprompt.engine.trainer import Trainer
 from atprompt.errors import require
@@ -25,6 +24,7 @@ from atprompt.images.crops import mix
 from atprompt.images.views import upload
 from atprompt.prompts.layout import Layout, Soft, attribute_layout
 from atprompt.prompts.prompt import Prompt
+from atprompt.runs import ranking
 
 MAX_CANDIDATES = 255  # every combination of eight bases
 
@@ -32,8 +32,11 @@ MAX_CANDIDATES = 255  # every combination of eight bases
 def candidates(options: CfgNode) -> list[list[str]]:
     """The non-empty subsets of the bases, with words in the order given."""
     bases = list(options.BASES)
-    require(bases and all(map(tokenize, bases)), "TRAINER.SEARCH.BASES needs words, as in [color, shape, size].")
-    require(len(set(map(tokenize, bases))) == len(bases), f"TRAINER.SEARCH.BASES repeats a word: {bases}.")
+    require(bases and all(map(str.strip, bases)), "TRAINER.SEARCH.BASES needs words, as in [color, shape, size].")
+    require(
+        len({" ".join(base.lower().split()) for base in bases}) == len(bases),
+        f"TRAINER.SEARCH.BASES repeats a word: {bases}.",
+    )
     sizes = range(1, min(options.MAX_WORDS or len(bases), len(bases)) + 1)
     count = sum(math.comb(len(bases), size) for size in sizes)
     require(
@@ -49,17 +52,19 @@ class Mixture(Method):
 
     keys = {
         "SEARCH": {
-            "BASES": [AUTO],
-            "MAX_WORDS": 0,  # in a candidate; 0 for no cap
-            "N_CTX": -1,
-            "N_ATT": 4,
-            "WEIGHT_LR": 0.02,
-            "VAL_BATCH_SIZE": 100,
-            "MIN_STEPS": -1,  # epochs are added to reach it; automatic: 200, unless the epochs are set
-            "PREC": "fp16",
+            "BASES": Option([AUTO], "the pool of words; at most 8, or 255 candidates"),
+            "MAX_WORDS": Option(0, "in a candidate; 0 for no cap", at_least=0),
+            "N_CTX": CONTEXT_KEYS["N_CTX"],
+            "N_ATT": Option(4, "soft tokens before each attribute", above=0),
+            "WEIGHT_LR": Option(0.02, "Adam's rate for the candidates' weights", at_least=0),
+            "VAL_BATCH_SIZE": Option(100, "validation images in a step", above=0),
+            "MIN_STEPS": Option(
+                -1, "epochs are added to reach it; by default 200, unless the epochs are set", at_least=0
+            ),
+            "PREC": CONTEXT_KEYS["PREC"],
         }
     }
-    loss_scale = 64.0  # each candidate gets only its share of the gradient
+    loss_scale = 32 * Method.loss_scale  # each candidate gets only its share of the gradient
 
     @classmethod
     def make_layout(cls, cfg: CfgNode, anchored: bool) -> Layout:
@@ -77,9 +82,7 @@ class Mixture(Method):
             for i, words in enumerate(self.candidates)
         ]
         self.prompt = Prompt(self.clip, layouts, self.classes)
-        self.weights = nn.Parameter(
-            torch.zeros(len(layouts))
-        )  # equal at the start: a random draw would pick the winner
+        self.weights = nn.Parameter(torch.zeros(len(layouts)))  # equal at the start: a draw would pick the winner
 
     def features_by_candidate(self, classes: Sequence[str]) -> Tensor:
         return unit(self.prompt(classes)).view(len(self.candidates), len(classes), -1)
@@ -98,10 +101,6 @@ class AttributeSearch(Trainer):
     model: Mixture
 
     @classmethod
-    def release_names(cls) -> list[str]:
-        return ["AttributeCompute"]
-
-    @classmethod
     def choose_settings(cls, cfg: CfgNode) -> None:
         require(cfg.DATASET.SUBSAMPLE_CLASSES != "new", "The search must not see novel classes. Use base.")
         require(
@@ -114,19 +113,27 @@ class AttributeSearch(Trainer):
     def test_split(self) -> str:
         return "val"
 
+    @property
+    def uses_val(self) -> bool:
+        return True
+
     def build_data_loader(self) -> None:
         """No test image is used. Without a validation split, half of each class's shots become one."""
         super().build_data_loader()
         self.feeds.pop("test", None)
         if "val" not in self.feeds:
-            groups = by_label(self.dataset.train_x).values()
-            halves = {"train": [item for g in groups for item in g[: (len(g) + 1) // 2]]}
-            halves["val"] = [item for g in groups for item in g[(len(g) + 1) // 2 :]]
+            halves = self._halves()
             require(halves["val"], "The search needs validation images, or two shots of a class to split.")
-            self.feeds = {
-                name: Feed(self.cfg, items, self.device, self.dataset, keep=name == "train")
-                for name, items in halves.items()
-            }
+            self.data.feeds = {name: self.data.feed(items, keep=name == "train") for name, items in halves.items()}
+
+    def _halves(self) -> dict[str, list[Item]]:
+        """Each class's shots in two. Copies among a user's own images stay with the first of them."""
+        halves: dict[str, list[Item]] = {"train": [], "val": []}
+        for items in by_label(self.dataset.train_x).values():
+            originals = copy_groups([item.impath for item in items]) if self.data.is_users_own else range(len(items))
+            for item, original in zip(items, originals):
+                halves["train" if original < (len(items) + 1) // 2 else "val"].append(item)
+        return halves
 
     def build_optimizers(self) -> list[Optimizer]:
         adam = {
@@ -136,15 +143,18 @@ class AttributeSearch(Trainer):
             "ADAM_BETA2": 0.999,
             "WEIGHT_DECAY": 0,
         }
-        prompts = Optimizer(((parameter, 1.0) for parameter in self.model.prompt.parameters()), self.cfg.OPTIM)
-        return [prompts, Optimizer([(self.model.weights, 1.0)], CfgNode(adam))]
+        prompts = [(parameter, 1.0) for parameter in self.model.prompt.parameters()]
+        return [
+            Optimizer(prompts, self.cfg.OPTIM, self.loss_scale),
+            Optimizer([(self.model.weights, 1.0)], CfgNode(adam)),
+        ]
 
     def prepare(self) -> None:
         val = self.feeds["val"]
-        self.val_features = torch.cat([frozen(self.model, views) for views in val.centred(self.model)])
+        self.val_features = torch.cat([self.model.frozen.by_batch(views) for views in val.centred()])
         self.val_labels = upload(val.labels, self.device)
         self.max_epoch = max(self.max_epoch, math.ceil(self.model.options.MIN_STEPS / self.plan()[1]))
-        self.carried["history"] = self.model.weights.detach().softmax(0)[None]
+        self.carried.setdefault("history", self.model.weights.detach().softmax(0)[None])
 
     def batches(self) -> Iterator[Batch]:
         """Each training batch comes with a fresh draw from the whole validation set."""
@@ -165,11 +175,8 @@ class AttributeSearch(Trainer):
     def after_epoch(self) -> None:
         weights = self.model.weights.detach().softmax(0)
         self.carried["history"] = torch.cat([self.carried["history"], weights[None]])
-        say(
-            "\n".join(
-                f"words: {tuple(words)}, conf: {w:.3f}" for words, w in zip(self.model.candidates, weights.tolist())
-            )
-        )
+        for words, weight in zip(self.model.candidates, weights.tolist()):
+            say(f"words: {tuple(words)}, conf: {weight:.3f}")
         super().after_epoch()
 
     def report(self) -> dict[str, Any]:

@@ -6,10 +6,10 @@ import torch
 from torch import Tensor
 from yacs.config import CfgNode
 
-from atprompt.engine.method import Method, unit
+from atprompt.engine.method import PRECISION_KEYS, Method, unit
 from atprompt.engine.trainer import Trainer
 from atprompt.prompts.layout import Layout, Text
-from atprompt.prompts.prompt import template_features
+from atprompt.prompts.names import check_readable, template_features
 
 ENSEMBLE = [
     "itap of a {}.",
@@ -25,7 +25,7 @@ ENSEMBLE = [
 class Templates(Method):
     """The mean of the normalised features of the layout's sentences."""
 
-    keys = {"COOP": {"PREC": "fp16"}}
+    keys = {"COOP": PRECISION_KEYS}
 
     @classmethod
     def make_layout(cls, cfg: CfgNode, anchored: bool) -> Layout:
@@ -35,7 +35,9 @@ class Templates(Method):
         self.templates = [segment.text for segment in self.layout if isinstance(segment, Text)]
 
     def text(self, classes: Sequence[str]) -> Tensor:
-        return unit(torch.stack([unit(template_features(self.clip, t, classes)) for t in self.templates]).mean(0))
+        check_readable(self.clip.tokenizer, classes)
+        features = [unit(template_features(self.clip, template, classes)) for template in self.templates]
+        return unit(torch.stack(features).mean(0))
 
 
 class TemplateEnsemble(Templates):

@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING, Any
 from atprompt.errors import UserError
 
 if TYPE_CHECKING:
-    from atprompt.api.classifier import Classifier, load
-    from atprompt.api.fitting import fit
+    from atprompt.classifier.classifier import Classifier, load
+    from atprompt.classifier.fitting import fit
 
 __version__ = "0.1.0"
 __all__ = ["Classifier", "UserError", "fit", "load"]
@@ -19,4 +19,4 @@ def __getattr__(name: str) -> Any:
     """Import PyTorch on first use, so that `atprompt --help` does not wait for it."""
     if name not in _HOMES:
         raise AttributeError(f"module 'atprompt' has no attribute {name!r}")
-    return getattr(import_module(f"atprompt.api.{_HOMES[name]}"), name)
+    return getattr(import_module(f"atprompt.classifier.{_HOMES[name]}"), name)

@@ -1,9 +1,10 @@
 """For CoOp forks. Import this after the fork's own trainers and datasets, and call `extend_cfg` after its own."""
 
-from atprompt import registry
-from atprompt.config.keys import extend_cfg
+from atprompt.data.dataset import DATASETS
+from atprompt.engine.configure import extend_cfg
+from atprompt.engine.declaration import TRAINERS
 
 __all__ = ["extend_cfg"]
 
-registry.trainers()
-registry.datasets()
+TRAINERS.discover()
+DATASETS.discover()

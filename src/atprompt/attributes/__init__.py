@@ -1,1 +1,1 @@
-"""Finding attributes: asking a language model for bases, and ranking their combinations."""
+"""Attributes: asking a language model for bases, combining searches, and AAPL's profiles of finished runs."""

@@ -27,9 +27,22 @@ COMMANDS = {
     "reproduce": ("experiments", "run a table of either paper"),
     "sweep": ("experiments", "run a grid of your own"),
     "report": ("experiments", "turn finished runs into tables and charts"),
+    "keys": ("keys", "list the config keys, with their defaults and meanings"),
     "data": ("storage", "download, check or list datasets"),
     "cache": ("storage", "show or clear the feature store"),
 }
+
+
+def _add_trainers_keys(parser: argparse.ArgumentParser, words: list[str]) -> None:
+    """Let `--trainer NAME --help` end with that trainer's keys. Only then does help wait for PyTorch."""
+    if {"-h", "--help"} & set(words) and "--trainer" in words[:-1]:
+        from atprompt.engine.reference import own_sheet
+
+        parser.formatter_class = argparse.RawDescriptionHelpFormatter
+        try:
+            parser.epilog = own_sheet(words[words.index("--trainer") + 1]).terminal().replace("%", "%%")
+        except UserError as error:
+            parser.error(str(error))
 
 
 def main(argv: Sequence[str] | None = None) -> NoReturn:
@@ -53,6 +66,7 @@ def main(argv: Sequence[str] | None = None) -> NoReturn:
     )
     getattr(module, f"{command}_arguments")(parser)
     words, pairs = split_pairs(argv[1:]) if parser.get_default("pairs") is not None else (argv[1:], [])
+    _add_trainers_keys(parser, words)
     args = parser.parse_intermixed_args(words)
     if pairs:
         args.pairs = [*args.pairs, *pairs]

@@ -12,7 +12,7 @@ from atprompt.cli.common import BACKBONE_HELP, add_pairs
 from atprompt.errors import require
 
 if TYPE_CHECKING:
-    from atprompt.api.classifier import Prediction
+    from atprompt.classifier.classifier import Prediction
 
 
 def _add_device(parser: ArgumentParser) -> None:
@@ -87,8 +87,8 @@ def fit_arguments(parser: ArgumentParser) -> None:
 
 
 def fit(args: Namespace) -> None:
-    from atprompt.api import fitting
-    from atprompt.config.merge import read_pairs
+    from atprompt.classifier import fitting
+    from atprompt.config.reading import read_pairs
 
     options = {name: value for name, value in vars(args).items() if value is not None and name != "pairs"}
     if args.attributes:
@@ -99,7 +99,7 @@ def fit(args: Namespace) -> None:
     elif args.hold_out:
         print("There are too few images to hold any out, so accuracy was not measured. That takes five in a class.")
     words = f", with the attributes {', '.join(classifier.attributes)}" if classifier.attributes else ""
-    print(f"Trained on {classifier.checkpoint.notes['images']:,} images{words}. Saved {classifier} in {args.output}")
+    print(f"Trained on {classifier.training_images:,} images{words}. Saved {classifier} in {args.output}")
 
 
 def predict_arguments(parser: ArgumentParser) -> None:
@@ -126,7 +126,7 @@ def _line(prediction: "Prediction", form: str) -> str:
 
 
 def predict(args: Namespace) -> int:
-    from atprompt.api.classifier import load
+    from atprompt.classifier.classifier import load
     from atprompt.formats import csv_line, printable
     from atprompt.images.reading import UnreadableImage
 
@@ -159,7 +159,7 @@ def evaluate_arguments(parser: ArgumentParser) -> None:
 
 
 def evaluate(args: Namespace) -> None:
-    from atprompt.api.classifier import load
+    from atprompt.classifier.classifier import load
 
     classifier = load(args.model, args.precision, device=args.device, backbone=args.backbone)
     options = {name: getattr(args, name) or "" for name in ("label_column", "path_column", "image_root", "class_names")}
@@ -179,8 +179,8 @@ def export_arguments(parser: ArgumentParser) -> None:
 
 
 def export(args: Namespace) -> None:
-    from atprompt.api.classifier import load
-    from atprompt.api.export import export_onnx, export_weights
+    from atprompt.classifier.classifier import load
+    from atprompt.classifier.export import export_onnx, export_weights
 
     writers = {".safetensors": export_weights, ".onnx": export_onnx}
     require(args.output.suffix in writers, "End the output's name in .safetensors for class weights, or in .onnx.")

@@ -3,6 +3,7 @@
 import os
 import re
 from argparse import ArgumentParser, Namespace
+from functools import partial
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -10,7 +11,10 @@ from typing import Any
 KEY = (
     r"(DATASET|DATALOADER|INPUT|MODEL|OPTIM|TRAIN|TRAINER|TEST)(\.[A-Z0-9_]+)+|SEED|USE_CUDA|VERBOSE|RESUME|OUTPUT_DIR"
 )
-BACKBONE_HELP = "ViT-B/16, ViT-B/32, ViT-L/14, RN50, RN101, ARCHITECTURE:TAG of open_clip, or a local path"
+BACKBONE_HELP = (
+    "such as ViT-B/16, RN50 or SigLIP2-B/16; open_clip's ARCHITECTURE:TAG; hf-hub:NAME; timm:NAME; or a path"
+)
+IF_CHANGED = "TRAIN.IF_CHANGED"
 
 
 def add_root(parser: ArgumentParser) -> None:
@@ -25,19 +29,34 @@ def add_run_arguments(parser: ArgumentParser) -> None:
         "-o", "--output", type=Path, default=output, help="the folder of runs (default: $OUTPUT, else output)"
     )
     parser.add_argument("--backbone", help=BACKBONE_HELP)
+    add_if_changed(parser)
     add_pairs(parser)
+
+
+def add_if_changed(parser: ArgumentParser) -> None:
+    group = parser.add_argument_group(
+        "if a folder holds a run of other code, weights or data, which is otherwise refused"
+    )
+    add = partial(group.add_mutually_exclusive_group().add_argument, dest="if_changed", action="store_const")
+    add("--retrain", const="retrain", help="run it afresh, and move its old files into replaced/")
+    add("--keep-results", const="keep", help="go on with what it holds")
 
 
 def add_pairs(parser: ArgumentParser) -> None:
     parser.add_argument(
-        "pairs", nargs="*", default=[], metavar="KEY VALUE", help="config settings, which override all others"
+        "pairs",
+        nargs="*",
+        default=[],
+        metavar="KEY VALUE",
+        help="config settings, which override all others; see: atprompt keys",
     )
 
 
 def run_settings(args: Namespace) -> dict[str, Any]:
-    from atprompt.config.merge import read_pairs
+    from atprompt.config.reading import read_pairs
 
-    return ({"MODEL.BACKBONE.NAME": args.backbone} if args.backbone else {}) | read_pairs(args.pairs)
+    flags = {"MODEL.BACKBONE.NAME": args.backbone, IF_CHANGED: args.if_changed}
+    return {key: value for key, value in flags.items() if value} | read_pairs(args.pairs)
 
 
 def split_pairs(words: list[str]) -> tuple[list[str], list[str]]:

@@ -53,16 +53,17 @@ def _query(args: Namespace, names: list[str], record: Path) -> list[str]:
 
 
 def _usual(dataset: str) -> dict[str, Any]:
-    from atprompt import registry
-    from atprompt.config.resolve import recipe
+    from atprompt.data.dataset import DATASETS
+    from atprompt.engine.declaration import TRAINERS
+    from atprompt.engine.resolve import recipe
 
-    return recipe(registry.trainer(SEARCH), dataset and registry.dataset(dataset).__name__)
+    return recipe(TRAINERS[SEARCH], dataset and DATASETS[dataset].__name__)
 
 
 def _base_classes(dataset: str, root: str) -> list[str]:
-    from atprompt import registry
+    from atprompt.data.dataset import DATASETS
 
-    return registry.dataset(dataset).names(root, _usual(dataset)["DATASET.SUBSAMPLE_CLASSES"])
+    return DATASETS[dataset].names(root, _usual(dataset)["DATASET.SUBSAMPLE_CLASSES"])
 
 
 def attributes_arguments(parser: ArgumentParser) -> None:
@@ -122,18 +123,20 @@ def search_arguments(parser: ArgumentParser) -> None:
 
 
 def search(args: Namespace) -> None:
-    from atprompt import registry
-    from atprompt.attributes import ranking
-    from atprompt.experiments.planning import applicable, named, slug
+    from atprompt.attributes.agreement import combine
+    from atprompt.data.dataset import DATASETS
+    from atprompt.engine.configure import applicable
+    from atprompt.engine.declaration import TRAINERS
+    from atprompt.experiments.planning import named, slug
     from atprompt.experiments.protocols import Cell
 
-    dataset, settings, seeds = registry.dataset(args.dataset).id, run_settings(args), list(dict.fromkeys(args.seeds))
+    dataset, settings, seeds = DATASETS[args.dataset].id, run_settings(args), list(dict.fromkeys(args.seeds))
     require(
         sum(map(bool, (args.bases, args.base_url, BASES in settings))) <= 1,
         "Give the bases in one way: --bases, or a language model.",
     )
     require(
-        not args.train or registry.trainer(args.train).anchored,
+        not args.train or TRAINERS[args.train].anchored,
         "--train takes a trainer with attributes, such as ATPCoOp.",
     )
     for_search, for_training = (applicable(name, settings) if name else {} for name in (SEARCH, args.train))
@@ -154,10 +157,10 @@ def search(args: Namespace) -> None:
     for_search |= {BASES: args.bases} if args.bases else {}
     cell, _ = named(Cell("search", dataset, SEARCH, 0, args.shots, for_search), args.output, args.root)
     jobs = [replace(cell, seed=seed).jobs(args.output, args.root)[0] for seed in seeds]
-    results, folder = [job.run() for job in jobs], jobs[0].folder
+    results, folder = [job.run().results for job in jobs], jobs[0].folder
     if len(results) > 1:
         folder = folder.parent / f"combined-{'-'.join(map(str, sorted(seeds)))}"
-    winner = (ranking.combine(folder, results) if len(results) > 1 else results[0])["attributes"]
+    winner = (combine(folder, results) if len(results) > 1 else results[0])["attributes"]
     print(f"Searched attributes: {', '.join(winner)}\nTo use them: TRAINER.ATPROMPT.ATTRIBUTES_FROM {folder}")
     if args.train:
         protocol = "base2new" if results[0]["classes"] == "base" else "fewshot"

@@ -3,11 +3,12 @@
 import re
 import sys
 from argparse import ArgumentParser, Namespace
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from atprompt.cli.common import add_root, add_run_arguments, run_settings
+from atprompt.cli.common import IF_CHANGED, add_root, add_run_arguments, run_settings
 from atprompt.errors import require
 
 if TYPE_CHECKING:
@@ -32,35 +33,39 @@ def _add_selection(parser: ArgumentParser) -> None:
 
 
 def _execute(table: "Table", args: Namespace) -> int:
-    from atprompt import registry
-    from atprompt.config.resolve import transfer_source
+    from atprompt.config.recipes import transfer_source
+    from atprompt.data.dataset import DATASETS
     from atprompt.experiments import places, planning, sweep
     from atprompt.experiments.cluster import run_on_cluster
     from atprompt.experiments.findings import Findings
     from atprompt.experiments.report import Report
+    from atprompt.runs.folder import RunFolder
 
     require(not (args.workers and args.scheduler), "Give either --workers or --scheduler.")
     table.overrides = run_settings(args)
+    if_changed = {IF_CHANGED: table.overrides.pop(IF_CHANGED, "refuse")}  # no part of the table
     naming = {key: value for key, value in table.overrides.items() if key != places.TITLE}
     if naming:
         table.name += f"@{planning.slug(naming)}"
     if table.protocol == "transfer":
-        table.source = registry.dataset(table.source or transfer_source()).id
+        table.source = DATASETS[table.source or transfer_source()].id
     if args.controls:
         table.add_controls()
         require(
             any(row.control_of for row in table.rows), "--controls needs a trainer with attributes, such as ATPCoOp."
         )
     groups = planning.plan(table, args.output, args.root, args.datasets, args.trainers, args.seeds)
+    groups = [[replace(job, settings=job.settings | if_changed) for job in group] for group in groups]
     if args.dry_run:
         sweep.preview(groups, args.output, args.root)
         return 0
     table.save(args.output)
     on_cluster = partial(run_on_cluster, scheduler=args.scheduler, workers=args.workers)
     failures = sweep.run_all(groups, args.output, on_cluster if args.workers or args.scheduler else sweep.run_here)
-    sheets = Report(Findings(args.output, table)).sheets(brief=True)
-    print("", *(sheet.terminal() for sheet in sheets if sheet.rows), sep="\n")
-    print(f"For Markdown, CSV, LaTeX and charts: atprompt report {args.output}")
+    if not any(RunFolder(failure.folder).finished for failure in failures):  # or the table would show stale results
+        sheets = Report(Findings(args.output, table)).sheets(brief=True)
+        print("", *(sheet.terminal() for sheet in sheets if sheet.rows), sep="\n")
+        print(f"For Markdown, CSV, LaTeX and charts: atprompt report {args.output}")
     for failure in failures:
         print(f"Failed: {failure.folder}: {failure.summary}", file=sys.stderr)
     return int(bool(failures))
@@ -101,7 +106,7 @@ def sweep_arguments(parser: ArgumentParser) -> None:
 
 
 def sweep(args: Namespace) -> int:
-    from atprompt import registry
+    from atprompt.data.dataset import DATASETS
     from atprompt.experiments.planning import slug
     from atprompt.experiments.tables import SEEDS, grid, paper_table
 
@@ -110,9 +115,7 @@ def sweep(args: Namespace) -> int:
     require(not args.name or re.fullmatch(r"\w[\w.-]*", args.name), "--name takes letters, digits, dots and dashes.")
     varied = {key: list(dict.fromkeys(values)) for key, *values in args.vary}
     require(not varied.keys() & run_settings(args).keys(), "A setting is both varied and fixed. Keep one.")
-    datasets = (
-        list(dict.fromkeys(registry.dataset(name).id for name in args.datasets)) or paper_table("atprompt-1").datasets
-    )
+    datasets = list(dict.fromkeys(DATASETS[name].id for name in args.datasets)) or paper_table("atprompt-1").datasets
     trainers = list(dict.fromkeys(args.trainers or ["ATPCoOp"]))
     shots = sorted(set(args.shots or ([1, 2, 4, 8, 16] if args.protocol == "fewshot" else [16])))
     name = args.name or f"{args.protocol}-{slug({'grid': [datasets, trainers, shots, varied, args.source]})[-6:]}"
@@ -158,7 +161,7 @@ def profile_arguments(parser: ArgumentParser) -> None:
 
 
 def profile(args: Namespace) -> None:
-    from atprompt.profiling import runs
+    from atprompt.attributes import profiles
 
     require(len(args.runs) <= 2, "Give one run, or two to compare.")
     first = args.runs[0]
@@ -168,8 +171,8 @@ def profile(args: Namespace) -> None:
             len(args.runs) == 1 and not (args.dataset or args.color_by),
             "A sweep's folder goes alone, without --dataset or --color-by.",
         )
-        runs.correlate(first, folder, args.root, args.augmentations)
+        profiles.correlate(first, folder, args.root, args.augmentations)
     else:
-        profiled = [runs.profile_run(run, args.root, args.dataset, args.augmentations) for run in args.runs]
-        runs.compare(profiled, folder, [args.color_by] if args.color_by else ["augmentation", "class"])
+        profiled = [profiles.profile_run(run, args.root, args.dataset, args.augmentations) for run in args.runs]
+        profiles.compare(profiled, folder, [args.color_by] if args.color_by else ["augmentation", "class"])
     print(f"Scores and pictures are in {folder}")

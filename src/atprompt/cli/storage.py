@@ -22,8 +22,8 @@ def data_arguments(parser: ArgumentParser) -> None:
 
 
 def data(args: Namespace) -> int:
-    from atprompt import registry
     from atprompt.data.check import problems
+    from atprompt.data.dataset import DATASETS
     from atprompt.data.download import install
     from atprompt.formats import Sheet
 
@@ -32,8 +32,8 @@ def data(args: Namespace) -> int:
     require(
         args.action == "download" or not (args.archives or args.mirror), "--archives and --mirror are for download."
     )
-    root, named = Path(args.root).expanduser(), [registry.dataset(name) for name in args.names if name != "all"]
-    published = sorted((dataset for dataset in registry.datasets().values() if dataset.parts()), key=lambda d: d.id)
+    root, named = Path(args.root).expanduser(), [DATASETS[name] for name in args.names if name != "all"]
+    published = sorted((dataset for dataset in DATASETS if dataset.parts()), key=lambda d: d.id)
     datasets = named if named and "all" not in args.names else published
     if args.action == "list":
         rows = []

@@ -5,10 +5,11 @@ from argparse import ArgumentParser, Namespace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from atprompt.cli.common import BACKBONE_HELP, add_pairs, add_run_arguments, run_settings
+from atprompt.cli.common import BACKBONE_HELP, IF_CHANGED, add_if_changed, add_pairs, add_run_arguments, run_settings
 from atprompt.errors import require
 
 if TYPE_CHECKING:
+    from atprompt.config.layers import Layer
     from atprompt.releases.commands import Translation
 
 FLAG_KEYS = {
@@ -25,6 +26,7 @@ FLAG_KEYS = {
     "alpha": "TRAINER.AAPL.ALPHA",
     "beta": "TRAINER.AAPL.BETA",
     "margin": "TRAINER.AAPL.MARGIN",
+    "if_changed": IF_CHANGED,
 }
 LAST_EPOCH = -1  # as DePT's commands give it to --load-epoch
 STEPS = ["base2new_train", "base2new_test", "xd_train", "xd_test", "fewshot"]
@@ -56,16 +58,19 @@ def train_arguments(parser: ArgumentParser) -> None:
     add("--head", help="a flag of CoOp's that prompt learning has no use for")
     for flag in ("alpha", "beta", "margin"):
         add(f"--{flag}", type=float, help=f"short for {FLAG_KEYS[flag]}")
+    add_if_changed(parser)
     add_pairs(parser)
+    parser.epilog = "With --trainer NAME, --help also lists that trainer's keys."
 
 
 def train(args: Namespace) -> None:
-    from atprompt.config.merge import merge
+    from atprompt.engine.configure import merge
     from atprompt.engine.run import run
     from atprompt.releases import outputs
 
     command = _translate(args)
-    cfg = merge([command.settings])
+    layers = _layers(args, command)
+    cfg = merge(layers)
     output = Path(cfg.OUTPUT_DIR)
     remarks = list(command.remarks)
     load_epoch = None if args.load_epoch == LAST_EPOCH else args.load_epoch
@@ -75,51 +80,54 @@ def train(args: Namespace) -> None:
     folder = outputs.folder_for_test(output, tested) if may_share_folder else output
     if folder != output:
         remarks.append(f"{output} holds another test, so this one goes to {folder}.")
-        cfg = merge([command.settings, {"OUTPUT_DIR": str(folder)}])
+        cfg = merge([*layers, {"OUTPUT_DIR": str(folder)}])
 
-    for remark in remarks:
-        print(f"Note: {remark}")
-    run(cfg, args.eval_only, args.model_dir, load_epoch, args.no_train)
+    run(cfg, args.eval_only, args.model_dir, load_epoch, args.no_train, remarks)
     if may_share_folder:
         outputs.record_test(folder, tested)
 
     if command.second_test and not (args.no_train or cfg.TEST.NO_TEST):
         second = output / outputs.SECOND_TEST
         changes = command.second_test | {"OUTPUT_DIR": str(second), "RESUME": ""}
-        run(merge([command.settings, changes]), eval_only=True, model_dir=str(output))
+        run(merge([*layers, changes]), eval_only=True, model_dir=str(output))
         outputs.append_log(output, second)
+
+
+def _flags(args: Namespace) -> dict[str, Any]:
+    return {key: getattr(args, flag) for flag, key in FLAG_KEYS.items() if getattr(args, flag) not in (None, "")}
+
+
+def _layers(args: Namespace, command: "Translation") -> list["Layer"]:
+    """The translated settings, each under the name of its source. A release's script is not what its user typed."""
+    from atprompt.config.layers import TYPED, Layer
+
+    if command.from_release:
+        return [Layer("the release's command", command.settings)]
+    typed = {*_flags(args), *args.pairs[::2]}
+    return [Layer(TYPED if key in typed else "a config file", {key: value}) for key, value in command.settings.items()]
 
 
 def _translate(args: Namespace) -> "Translation":
     """The command in our names and keys, whether it was written for us or for a release."""
-    from atprompt import registry
-    from atprompt.config.keys import defaults
-    from atprompt.config.merge import read_pairs
+    from atprompt.config.reading import read_pairs
     from atprompt.config.tree import flatten
+    from atprompt.data.dataset import DATASETS
+    from atprompt.engine.configure import defaults, read_flat
+    from atprompt.engine.declaration import TRAINERS
     from atprompt.releases.commands import Command, translate
 
-    flags = {key: getattr(args, flag) for flag, key in FLAG_KEYS.items() if getattr(args, flag) not in (None, "")}
+    flags = _flags(args)
     if args.dataset:
-        flags["DATASET.NAME"] = registry.dataset(args.dataset).__name__
+        flags["DATASET.NAME"] = DATASETS[args.dataset].__name__
     command = Command(
-        dataset_file=_read_file(args.dataset_config_file),
-        method_file=_read_file(args.config_file),
+        dataset_file=read_flat(args.dataset_config_file) if args.dataset_config_file else {},
+        method_file=read_flat(args.config_file) if args.config_file else {},
         flags=flags,
         pairs=read_pairs(args.pairs),
         tests_model=bool(args.eval_only and args.model_dir),
         release_defaults=args.defaults == "release" if args.defaults else None,
     )
-    return translate(command, flatten(defaults()), registry.trainers())
-
-
-def _read_file(name: str | None) -> dict[str, Any]:
-    """The flat settings of a config file, as they are written."""
-    from atprompt.config.merge import read_yaml
-    from atprompt.config.tree import flatten
-
-    tree = (read_yaml(name) or {}) if name else {}
-    require(isinstance(tree, dict), f"{name} must hold keys and values, such as 'OPTIM: {{LR: 0.002}}'.")
-    return flatten(tree)
+    return translate(command, flatten(defaults()), TRAINERS.names())
 
 
 def protocol_arguments(parser: ArgumentParser) -> None:
@@ -137,7 +145,7 @@ def protocol_arguments(parser: ArgumentParser) -> None:
 
 
 def protocol(args: Namespace) -> None:
-    from atprompt.config.merge import read_config
+    from atprompt.engine.configure import read_config
     from atprompt.experiments.protocols import Cell
 
     require(not args.source or args.step == "xd_test", "--source is only for xd_test.")

@@ -1,1 +1,1 @@
-"""The yacs config: its keys, its merge order and its automatic values."""
+"""Declared options, the merge order and recipes. It is handed a method's options, and imports no method."""

@@ -11,11 +11,12 @@ from typing import ClassVar
 from PIL import Image
 from yacs.config import CfgNode
 
-from atprompt import host, registry
+from atprompt import host
 from atprompt.data.download import Mirror, Part, drive
 from atprompt.data.items import Item, Splits, by_label, draw_shots, subsample
 from atprompt.data.saved_draws import read_draw
 from atprompt.errors import UserError, require
+from atprompt.host.catalogue import Catalogue
 from atprompt.images.reading import ImageLike, PixelRange, read_plain
 
 SPLIT_MIRROR = (
@@ -38,7 +39,7 @@ class Dataset(host.DatasetBase):
 
     def __init_subclass__(cls) -> None:
         if vars(cls).get("id"):
-            registry.register(cls, registry.DATASETS, host.DATASET_REGISTRY)
+            DATASETS.add(cls, alias=cls.id)
 
     def __init__(self, cfg: CfgNode) -> None:
         home = self.locate(cfg.DATASET.ROOT)
@@ -118,6 +119,9 @@ class Dataset(host.DatasetBase):
         """The names of "all", "base" or "new" classes, in label order."""
         train = subsample(cls.draw(cls.locate(root), 1, 0), classes).train
         return [group[0].classname for _, group in sorted(by_label(train).items())]
+
+
+DATASETS: Catalogue[Dataset] = Catalogue("dataset", "atprompt.datasets", host.DATASET_REGISTRY)
 
 
 def _shortfall(train: list[Item], shots: int) -> dict[str, str]:

@@ -9,7 +9,7 @@ from typing import ClassVar
 
 import xxhash
 
-from atprompt.clip import library
+from atprompt.backbones import library
 from atprompt.data.dataset import Dataset
 from atprompt.data.download import Part
 from atprompt.data.items import Item, Splits, visible

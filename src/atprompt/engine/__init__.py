@@ -1,1 +1,1 @@
-"""The one training loop, and what it writes."""
+"""Methods, their trainers, and as plain functions the loop, the step and the evaluation."""

@@ -1,38 +1,42 @@
 """From a config to a model, and between a model and its checkpoint."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
 from yacs.config import CfgNode
 
-from atprompt import registry
-from atprompt.clip.backbone import Backbone, load_backbone
-from atprompt.config.keys import defaults, extend_cfg, own_keys, relevant
-from atprompt.config.resolve import read_searched, resolve
-from atprompt.config.tree import flatten, is_auto, put
-from atprompt.engine.checkpoint import Checkpoint
-from atprompt.engine.folder import RunFolder
+from atprompt.backbones.backbone import Backbone, load_backbone
+from atprompt.backbones.devices import pick_device
+from atprompt.config import layers
+from atprompt.engine.configure import chosen, defaults, editable, relevant
+from atprompt.engine.declaration import TRAINERS
 from atprompt.engine.method import Method
-from atprompt.engine.releases import find_release, read_release
+from atprompt.engine.resolve import BACKBONE, read_searched, resolve
 from atprompt.errors import UserError, require
 from atprompt.prompts.layout import Layout, from_json, to_json
+from atprompt.runs.checkpoint import Checkpoint
+from atprompt.runs.folder import RunFolder
 
-BACKBONE = "MODEL.BACKBONE.NAME"
 INPUT_KEYS = ["INPUT.SIZE", "INPUT.INTERPOLATION", "INPUT.PIXEL_MEAN", "INPUT.PIXEL_STD"]
-PATH_KEYS = ("BACKBONE.NAME", "_BACKBONE")  # files may move, so weights are compared instead
-CONTEXT_KEYS = ["DATASET.NAME", "DATASET.TEMPLATE", "INPUT.TRANSFORMS"]  # saved, but a test elsewhere has its own
+# A checkpoint has these too, but a test on another dataset takes that dataset's.
+DATASET_KEYS = ["DATASET.NAME", "DATASET.TEMPLATE", "INPUT.TRANSFORMS", "INPUT.RRCROP_SCALE"]
+
+# Reads another program's checkpoint, given its file or folder, the epoch, and the settings that the caller knows.
+# `atprompt.releases`, which lies above the engine, adds the one for the authors' files.
+foreign_readers: list[Callable[[Path, int | None, dict[str, Any]], Checkpoint]] = []
 
 
-def backbone_of(cfg: CfgNode, device: torch.device) -> Backbone:
-    group = registry.trainer(cfg.TRAINER.NAME).method.group()
-    return load_backbone(cfg.MODEL.BACKBONE.NAME, device, cfg.TRAINER[group].PREC)
+def backbone_of(cfg: CfgNode, device: torch.device | None = None) -> Backbone:
+    """On `device`, or by default on the one that the config asks for."""
+    group = TRAINERS[cfg.TRAINER.NAME].method.group()
+    return load_backbone(cfg.MODEL.BACKBONE.NAME, device or pick_device(cfg.USE_CUDA), cfg.TRAINER[group].PREC)
 
 
 def new_model(cfg: CfgNode, clip: Backbone, classes: Sequence[str], layout: Layout | None = None) -> Method:
     """A model whose random start depends on the seed alone, on every host and device."""
-    trainer = registry.trainer(cfg.TRAINER.NAME)
+    trainer = TRAINERS[cfg.TRAINER.NAME]
     if layout is None:
         layout = trainer.method.make_layout(cfg, trainer.anchored)
     with torch.random.fork_rng(devices=[]):
@@ -42,10 +46,24 @@ def new_model(cfg: CfgNode, clip: Backbone, classes: Sequence[str], layout: Layo
 
 def checkpoint_of(model: Method, epoch: int) -> Checkpoint:
     name, settings = model.cfg.TRAINER.NAME, relevant(model.cfg)
-    keys = [BACKBONE, *INPUT_KEYS, *CONTEXT_KEYS, *own_keys(registry.trainer(name))]
+    tensors = model.state_dict()
+    require(
+        all(tensor.isfinite().all() for tensor in tensors.values()),
+        f"The weights are not finite after epoch {epoch}. The last good checkpoint is kept. Lower OPTIM.LR.",
+    )
+    keys = [BACKBONE, *INPUT_KEYS, *DATASET_KEYS, *TRAINERS[name].own_options()]
     kept = {key: settings[key] for key in keys if not key.endswith(".PREC")}
-    described = (name, model.clip.fingerprint, model.classes, to_json(model.layout), kept, epoch)
-    return Checkpoint(*described, notes=model.notes, tensors=model.state_dict(), extras=model.extras)
+    checkpoint = Checkpoint(name, model.clip.fingerprint, model.classes, to_json(model.layout), kept, epoch, tensors)
+    if model.state is not None:
+        checkpoint.state_values, checkpoint.state_tensors = model.state.split()
+    return checkpoint
+
+
+def load_into(model: Method, checkpoint: Checkpoint) -> None:
+    """Give `model` the checkpoint's trained tensors, and its state if it has one."""
+    model.load_tensors(checkpoint.tensors, checkpoint.source)
+    if model.state_type and checkpoint.state_tensors:
+        model.state = model.state_type.joined(checkpoint.state_values, checkpoint.state_tensors, model.clip.device)
 
 
 def open_checkpoint(path: Path, epoch: int | None = None, known: dict[str, Any] | None = None) -> Checkpoint:
@@ -59,7 +77,8 @@ def open_checkpoint(path: Path, epoch: int | None = None, known: dict[str, Any] 
         path = folder.epoch(epoch) if epoch is not None and folder.epoch(epoch).is_file() else folder.model
         require(path.is_file(), f"{folder.path} holds no trained model. Rerun its training command to finish it.")
     if path.suffix != ".safetensors":
-        return read_release(find_release(path, epoch), known or {})
+        TRAINERS.discover()  # which brings in the releases
+        return foreign_readers[0](path, epoch, known or {})
     checkpoint = Checkpoint.read(path)
     require(
         epoch in (None, checkpoint.epoch),
@@ -69,32 +88,27 @@ def open_checkpoint(path: Path, epoch: int | None = None, known: dict[str, Any] 
     return checkpoint
 
 
-def chosen_settings(cfg: CfgNode) -> dict[str, Any]:
-    """The settings of an unresolved config that someone chose."""
-    initial = flatten(defaults())
-    return {key: value for key, value in relevant(cfg).items() if not is_auto(value) and value != initial.get(key)}
-
-
 def adopt(given: CfgNode, checkpoint: Checkpoint) -> CfgNode:
     """`given`, with the checkpoint's settings for the model. A setting chosen otherwise is refused."""
-    cfg = given.clone()
-    cfg.defrost()
-    extend_cfg(cfg)
+    cfg = editable(given)
     name = cfg.TRAINER.NAME
     require(
         checkpoint.trainer == name,
         f"{checkpoint.source} was trained by {checkpoint.trainer}, not {name}. Use --trainer {checkpoint.trainer}.",
     )
     read_searched(cfg)
-    chosen, keys = chosen_settings(cfg), relevant(cfg)
+    choices, keys = chosen(cfg), relevant(cfg)
+    own_options = TRAINERS[name].own_options()
+    same_dataset = checkpoint.settings.get("DATASET.NAME") == cfg.DATASET.NAME
     for key, value in checkpoint.settings.items():
-        if key not in keys or (key in chosen and (key in CONTEXT_KEYS or key.endswith(PATH_KEYS))):
+        if key not in keys or (key in DATASET_KEYS and (key in choices or not same_dataset)):
             continue
-        if key in CONTEXT_KEYS and checkpoint.settings.get("DATASET.NAME") != cfg.DATASET.NAME:
+        may_have_moved = key == BACKBONE or (key in own_options and own_options[key].names_weights)
+        if key in choices and may_have_moved:  # the weights are compared instead
             continue
-        if key in chosen and _spaced(chosen[key]) != _spaced(value):
-            raise UserError(f"{checkpoint.source} has {key} {value!r}, not {chosen[key]!r}. Leave that setting out.")
-        put(cfg, key, value)
+        if key in choices and _spaced(choices[key]) != _spaced(value):
+            raise UserError(f"{checkpoint.source} has {key} {value!r}, not {choices[key]!r}. Leave that setting out.")
+        layers.assign(cfg, key, value, layers.MODEL)
     cfg.freeze()
     return cfg
 
@@ -104,24 +118,26 @@ def _spaced(value: Any) -> Any:
 
 
 def restore(checkpoint: Checkpoint, cfg: CfgNode, clip: Backbone) -> Method:
+    """The checkpoint's model, under a config that has adopted it."""
     require(
         checkpoint.fingerprint == clip.fingerprint,
         f"{checkpoint.source} was trained on the backbone {checkpoint.settings[BACKBONE]}, "
         f"and the weights of {clip.name} are different. Give the backbone that it was trained on.",
     )
     model = new_model(cfg, clip, checkpoint.classes, from_json(checkpoint.layout))
-    model.load_tensors(checkpoint.tensors, checkpoint.source)
-    model.notes = checkpoint.notes
-    model.extras = {name: tensor.to(clip.device) for name, tensor in checkpoint.extras.items()}
+    load_into(model, checkpoint)
     return model.eval()
 
 
-def restore_alone(checkpoint: Checkpoint, device: torch.device, precision: str, chosen: dict[str, Any]) -> Method:
-    """The checkpoint's model outside any run. `chosen` settings must agree with it."""
+def restore_alone(checkpoint: Checkpoint, device: torch.device, precision: str, choices: dict[str, Any]) -> Method:
+    """The checkpoint's model outside any run. `choices` are settings, which must agree with it."""
     cfg = defaults()
-    group = registry.trainer(checkpoint.trainer).method.group()
-    own = {"TRAINER.NAME": checkpoint.trainer, "SEED": 0, f"TRAINER.{group}.PREC": precision}
-    for key, value in (own | {"DATASET.NAME": checkpoint.settings.get("DATASET.NAME", "")} | chosen).items():
-        put(cfg, key, value)
+    own = {
+        "TRAINER.NAME": checkpoint.trainer,
+        "DATASET.NAME": checkpoint.settings.get("DATASET.NAME", ""),
+        "SEED": 0,
+        TRAINERS[checkpoint.trainer].method.key("PREC"): precision,
+    }
+    layers.apply(cfg, [own, choices])
     cfg = resolve(adopt(cfg, checkpoint))
     return restore(checkpoint, cfg, backbone_of(cfg, device))

@@ -24,9 +24,8 @@ class Monitor:
         # Written in this thread, unlike SummaryWriter's, so that a full disk is an error and not a stall.
         self.writer = RecordWriter((folder / f"events.out.tfevents.{time.time_ns()}").open("wb", buffering=0))
         self._event(file_version="brain.Event:2")
-        self._event(
-            step=self.first, session_log=SessionLog(status=SessionLog.START)
-        )  # drops a broken run's later steps
+        restart = SessionLog(status=SessionLog.START)  # makes TensorBoard drop a broken run's later steps
+        self._event(step=self.first, session_log=restart)
         self.bar = progress("Training", epochs * steps, self.first)
         self.started = time.monotonic()
 

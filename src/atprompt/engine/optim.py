@@ -12,6 +12,9 @@ from torch.optim.adam import adam
 from torch.optim.sgd import sgd
 from yacs.config import CfgNode
 
+GROWTH_STEPS = 2000  # as in PyTorch's GradScaler
+SCALE_RANGE = (2.0**-10, 2.0**24)
+
 
 def learning_rate(optim: CfgNode, base: float, epoch: int, epochs: int) -> float:
     """The rate of `epoch`, counted from 0. After a warm-up, the schedule starts from its beginning."""
@@ -41,50 +44,85 @@ class Group:
 
 
 class Optimizer:
-    """SGD or Adam, by PyTorch's fused functions. Its optimiser classes take a second to import its compiler."""
+    """SGD or Adam, by PyTorch's fused functions. Its optimiser classes take a second to import its compiler.
 
-    def __init__(self, rated: Iterable[tuple[Tensor, float]], optim: CfgNode) -> None:
-        """`rated` has each parameter with its multiple of OPTIM.LR."""
-        self.optim = optim
-        self.groups: list[Group] = []
+    An update whose gradients are not finite is skipped. That is decided on the device, so a replayed step does it too.
+
+    Args:
+        rated: Each parameter, with its multiple of OPTIM.LR.
+        optim: The config's OPTIM group.
+        loss_scale: For fp16: what the loss is multiplied by at first. It halves with each skipped update, and doubles
+            after GROWTH_STEPS good ones. With None, the loss is left as it is.
+    """
+
+    def __init__(self, rated: Iterable[tuple[Tensor, float]], optim: CfgNode, loss_scale: float | None = None) -> None:
+        self.optim, self.scales_loss = optim, loss_scale is not None
         by_rate: dict[float, list[Tensor]] = {}
         for parameter, factor in rated:
             by_rate.setdefault(optim.LR * factor, []).append(parameter)
-        for rate, parameters in by_rate.items():
-            self.groups.append(Group(parameters, rate, torch.tensor(rate, device=parameters[0].device)))
-        self.state: dict[str, Tensor] = {}  # by group, kind and parameter
+        self.parameters = [parameter for parameters in by_rate.values() for parameter in parameters]
+        device = self.parameters[0].device
+        self.groups = [
+            Group(parameters, rate, torch.tensor(rate, device=device)) for rate, parameters in by_rate.items()
+        ]
+        # All that resuming restores. The update rules add their own, by group, kind and parameter.
+        counters = {"scale": float(loss_scale or 1), "good in a row": 0.0, "skipped": 0.0}
+        self.state = {name: torch.tensor(value, device=device) for name, value in counters.items()}
+
+    @property
+    def skipped(self) -> int:
+        """How many updates were skipped so far. Reading it waits for the device."""
+        return int(self.state["skipped"])
 
     def set_epoch(self, epoch: int, epochs: int) -> None:
         for group in self.groups:
             group.rate.fill_(learning_rate(self.optim, group.base_rate, epoch, epochs))
 
-    def descend(self, loss: Tensor, scale: float = 1.0) -> None:
+    def descend(self, loss: Tensor) -> None:
         """One update of this optimiser's own parameters."""
-        parameters = [parameter for group in self.groups for parameter in group.parameters]
-        gradients = [g.contiguous() for g in torch.autograd.grad(loss if scale == 1 else loss * scale, parameters)]
-        remaining = iter(gradients if scale == 1 else torch._foreach_div(gradients, scale))
+        scaled = loss * self.state["scale"] if self.scales_loss else loss
+        gradients = [gradient.contiguous() for gradient in torch.autograd.grad(scaled, self.parameters)]
         with torch.no_grad():
+            skip = (~torch.nn.utils.get_total_norm(gradients).isfinite()).float()
+            update = self._sgd if self.optim.NAME == "sgd" else self._adam
+            remaining = iter(gradients)
             for index, group in enumerate(self.groups):
-                update = self._sgd if self.optim.NAME == "sgd" else self._adam
-                update(index, group, list(islice(remaining, len(group.parameters))))
+                update(index, group, list(islice(remaining, len(group.parameters))), skip)
+            self.state["skipped"] += skip
+            if self.scales_loss:
+                self._adjust_scale(skip)
 
-    def _sgd(self, index: int, group: Group, gradients: list[Tensor]) -> None:
+    def _adjust_scale(self, skip: Tensor) -> None:
+        good = self.state["good in a row"].add_(1).mul_(1 - skip).remainder_(GROWTH_STEPS)
+        factor = torch.where(skip > 0, 0.5, torch.where(good == 0, 2.0, 1.0))
+        self.state["scale"].mul_(factor).clamp_(*SCALE_RANGE)
+
+    def _sgd(self, index: int, group: Group, gradients: list[Tensor], skip: Tensor) -> None:
         optim, keys = self.optim, [f"{index}/momentum/{i}" for i in range(len(gradients))]
         momenta = [self.state.get(key) for key in keys]  # the first step fills them in
         settings = {"momentum": optim.MOMENTUM, "dampening": optim.SGD_DAMPNING, "nesterov": optim.SGD_NESTEROV}
-        sgd(group.parameters, gradients, momenta, **settings, **self._shared(group))
-        self.state |= {key: momentum for key, momentum in zip(keys, momenta) if momentum is not None}
+        sgd(group.parameters, gradients, momenta, **settings, **self._shared(group, skip))
+        for key, momentum in zip(keys, momenta):
+            if momentum is not None and key not in self.state:
+                self.state[key] = momentum.masked_fill_(skip > 0, 0)  # a skipped first step leaves it uninitialised
 
-    def _adam(self, index: int, group: Group, gradients: list[Tensor]) -> None:
+    def _adam(self, index: int, group: Group, gradients: list[Tensor], skip: Tensor) -> None:
         optim, kinds = self.optim, ["mean", "square", "largest", "steps"]
         if f"{index}/steps/0" not in self.state:
-            for kind, (i, p) in product(kinds, enumerate(group.parameters)):
-                self.state[f"{index}/{kind}/{i}"] = p.new_zeros(() if kind == "steps" else p.shape)
+            for kind, (i, parameter) in product(kinds, enumerate(group.parameters)):
+                self.state[f"{index}/{kind}/{i}"] = parameter.new_zeros(() if kind == "steps" else parameter.shape)
         mean, square, largest, steps = ([self.state[f"{index}/{k}/{i}"] for i in range(len(gradients))] for k in kinds)
         amsgrad = optim.NAME == "amsgrad"
         settings = {"beta1": optim.ADAM_BETA1, "beta2": optim.ADAM_BETA2, "eps": 1e-8, "amsgrad": amsgrad}
-        settings |= {"decoupled_weight_decay": optim.NAME == "adamw", **self._shared(group)}
+        settings |= {"decoupled_weight_decay": optim.NAME == "adamw", **self._shared(group, skip)}
         adam(group.parameters, gradients, mean, square, largest if amsgrad else [], steps, **settings)
 
-    def _shared(self, group: Group) -> dict[str, Any]:
-        return {"lr": group.rate, "weight_decay": self.optim.WEIGHT_DECAY, "maximize": False, "fused": True}
+    def _shared(self, group: Group, skip: Tensor) -> dict[str, Any]:
+        return {
+            "lr": group.rate,
+            "weight_decay": self.optim.WEIGHT_DECAY,
+            "maximize": False,
+            "fused": True,
+            "found_inf": skip,
+            "grad_scale": self.state["scale"] if self.scales_loss else None,
+        }

@@ -12,10 +12,14 @@ EAGER_STEPS = 2  # real steps that also create the optimiser's state and load th
 
 
 class Step:
-    """Wraps `update`, which trains on a batch and returns named scalars. Batches must keep their shapes."""
+    """Wraps `update`, which trains on a batch and returns named scalars.
 
-    def __init__(self, update: Callable[[Batch], dict[str, Tensor]], device: torch.device) -> None:
-        self.update, self.on_gpu = update, device.type == "cuda"
+    With `replay`, it is recorded once. A batch of other shapes than the recorded one runs directly.
+    """
+
+    def __init__(self, update: Callable[[Batch], dict[str, Tensor]], replay: bool) -> None:
+        self.update, self.replay = update, replay
+        self.shapes: list[torch.Size] = []
         self.names: list[str] = []
         self.count = 0
         self.graph: torch.cuda.CUDAGraph | None = None
@@ -23,7 +27,9 @@ class Step:
     def __call__(self, batch: Batch) -> Tensor:
         """The scalars, in the order of `names`. The next call may overwrite them."""
         self.count += 1
-        if not self.on_gpu or self.count <= EAGER_STEPS:
+        shapes = [tensor.shape for tensor in batch.values()]
+        self.shapes = self.shapes or shapes
+        if not self.replay or self.count <= EAGER_STEPS or shapes != self.shapes:
             return self._run(batch)
         if self.graph is None:
             self.inputs = {name: tensor.clone() for name, tensor in batch.items()}

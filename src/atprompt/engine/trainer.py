@@ -1,158 +1,159 @@
-"""The one training loop, as a Dassl `TrainerX`. A trainer names a method, and may add to its batches."""
+"""The engine's face to Dassl: a `TrainerX` whose hooks call the engine's functions, in Dassl's order."""
 
 import time
 from collections.abc import Iterator
-from contextlib import nullcontext
+from dataclasses import replace
 from datetime import timedelta
+from functools import cached_property
 from itertools import islice
 from pathlib import Path
 from typing import Any, ClassVar
 
-import torch
-import xxhash
 from torch import Tensor
 from yacs.config import CfgNode
 
-from atprompt import host, registry
-from atprompt.clip.backbone import pick_device
-from atprompt.config.keys import relevant
-from atprompt.config.resolve import resolve
-from atprompt.console import progress, say, silenced
-from atprompt.engine import models
-from atprompt.engine.checkpoint import Checkpoint, under
-from atprompt.engine.feed import Loaded, features, frozen, needs_loaders, rebatch, split_feeds
-from atprompt.engine.folder import OWN_MODEL, RunFolder
-from atprompt.engine.method import Batch, Method
+from atprompt import host
+from atprompt.console import say
+from atprompt.engine import checks, leaks, models
+from atprompt.engine.configure import chosen
+from atprompt.engine.data import Data
+from atprompt.engine.declaration import TRAINERS, Declaration
+from atprompt.engine.evaluation import evaluate
+from atprompt.engine.feed import Feed, epoch_seed, rebatch
+from atprompt.engine.identity import data_digest, planned_identity, test_fingerprints
+from atprompt.engine.loop import Progress, check_skips, train_epoch
 from atprompt.engine.monitor import Monitor
 from atprompt.engine.optim import Optimizer, learning_rate
-from atprompt.engine.step import Step
+from atprompt.engine.resolve import resolve
+from atprompt.engine.results import describe_run
+from atprompt.engine.step import Batch, Step
 from atprompt.errors import require
 from atprompt.files import write_json
+from atprompt.images.loaded import Loaded
 from atprompt.images.views import Views
-from atprompt.prompts.layout import describe
+from atprompt.runs.checkpoint import Checkpoint
+from atprompt.runs.folder import RunFolder
+from atprompt.runs.identity import Identity
 
 SAVE_EVERY = 20  # seconds; the state to resume from is saved at the end of the first epoch past this
 
 
-class Trainer(host.TrainerX):
-    method: ClassVar[type[Method]] = Method
-    anchored: ClassVar[bool] = False  # True switches the method to ATPrompt's layout
-    learns: ClassVar[bool] = True
+class Trainer(Declaration, host.TrainerX):
+    """Names a `method`, and may add to its batches, its updates and its epochs. Defining a subclass registers it.
+
+    Example:
+        class ATPSpread(Trainer):
+            method = SpreadContext
+            anchored = True
+    """
+
     dataset_wrapper: ClassVar[type | None] = None  # a Dassl wrapper, which sends images through Dassl's loaders
-    draws_own_views: ClassVar[bool] = False  # if so, Dassl's loaders cannot feed it
+    draws_own_views: ClassVar[bool] = False  # True if it crops or augments images itself, which Dassl's loaders cannot
 
     def __init_subclass__(cls) -> None:
-        registry.register(cls, registry.TRAINERS, host.TRAINER_REGISTRY)
-
-    @classmethod
-    def release_names(cls) -> list[str]:
-        """What the authors' code calls this trainer."""
-        return [f"{cls.__name__.removeprefix('ATP')}_ATP"] if cls.anchored else []
-
-    @classmethod
-    def transfer_settings(cls, source: Path) -> dict[str, Any]:
-        """For a method that trains again on each target of a transfer: what it takes from the source's run."""
-        return {}
-
-    @classmethod
-    def choose_settings(cls, cfg: CfgNode) -> None:
-        """Set automatic keys that depend on what else the user set, before the table fills the others."""
+        TRAINERS.add(cls)
 
     def __init__(self, cfg: CfgNode) -> None:
         self.given = cfg
         self.folder = RunFolder(Path(cfg.OUTPUT_DIR))
-        self.loaded: Checkpoint | None = None
+        self.progress = Progress()
+        self.loaded: Checkpoint | None = None  # the model to test, if this run trains none
         self.monitor: Monitor | None = None
-        self.carried: dict[str, Tensor] = {}  # a trainer's own state, which resuming restores
-        self.optimizers: list[Optimizer] = []
         self.results: dict[str, Any] = {}
         say(f"Host: {host.DESCRIPTION}")
         super().__init__(resolve(cfg))
 
-    # Building
+    @property
+    def feeds(self) -> dict[str, Feed]:
+        return self.data.feeds
 
-    def build_data_loader(self) -> None:
-        cfg, name = self.cfg, type(self).__name__
-        self.device = pick_device(cfg.USE_CUDA)
-        reason = needs_loaders(cfg, self.dataset_wrapper)
-        require(not (reason and self.draws_own_views), f"{name} draws its own views, so it cannot do {reason}.")
-        with nullcontext() if reason else silenced():
-            self.dm = dm = host.DataManager(cfg, dataset_wrapper=self.dataset_wrapper)
-        self.train_loader_x, self.train_loader_u = dm.train_loader_x, dm.train_loader_u
-        self.val_loader, self.test_loader = dm.val_loader, dm.test_loader
-        self.num_classes, self.lab2cname, self.dataset = dm.num_classes, dm.lab2cname, dm.dataset
+    @property
+    def optimizers(self) -> list[Optimizer]:
+        return self.progress.optimizers
 
-        self.feeds = split_feeds(cfg, dm, self.device, use_loaders=bool(reason))
-        wants_val = cfg.TEST.SPLIT == "val" or cfg.TEST.FINAL_MODEL == "best_val"
-        require(
-            "val" in self.feeds or not wants_val,
-            f"{cfg.DATASET.NAME} has no validation images apart from its test set. Use last_step on the test split.",
-        )
-        sizes = ", ".join(f"{len(feed):,} {split}" for split, feed in self.feeds.items())
-        say(f"Dataset: {cfg.DATASET.NAME}, {self.num_classes:,} classes, images: {sizes}")
-        for line in getattr(self.dataset, "summary", []):
-            say(line)
-        if reason:
-            say(f"Images go through Dassl's loaders, for {reason}")
-        for note in getattr(self.dataset, "notes", {}).values():
-            say(f"Note: {note}")
+    @property
+    def carried(self) -> dict[str, Tensor]:
+        """A trainer's own tensors between epochs, which resuming restores."""
+        return self.progress.carried
 
-    def build_model(self) -> None:
-        self.clip = models.backbone_of(self.cfg, self.device)
-        self.model = models.new_model(self.cfg, self.clip, self.dataset.classnames)
-        self.optimizers = self.build_optimizers() if self.learns else []
-        self.register_model("prompt_learner", self.model)
-        say(f"Backbone: {self.clip.name} on {self.device}, text {self.clip.text.dtype}, images {self.clip.image.dtype}")
-
-    def build_optimizers(self) -> list[Optimizer]:
-        """The first follows the learning-rate schedule."""
-        rated = ((parameter, self.model.rate_factor(name)) for name, parameter in self.model.named_parameters())
-        return [Optimizer(rated, self.cfg.OPTIM)]
+    @carried.setter
+    def carried(self, tensors: dict[str, Tensor]) -> None:
+        self.progress.carried = tensors
 
     @property
     def test_split(self) -> str:
         return self.cfg.TEST.SPLIT
 
+    # Building
+
+    def build_data_loader(self) -> None:
+        self.clip = models.backbone_of(self.cfg)
+        self.device = self.clip.device
+        self.data = Data(self.cfg, self.clip, self.dataset_wrapper)
+        self.dataset, self.dm = self.data.dataset, self.data.manager
+        for name in ("train_loader_x", "train_loader_u", "val_loader", "test_loader"):  # as Dassl's trainers have them
+            setattr(self, name, getattr(self.dm, name))
+        self.num_classes, self.lab2cname = self.dm.num_classes, self.dm.lab2cname
+        checks.check_data(self.cfg, self.data, self.draws_own_views)
+        say("\n".join(self.data.summary()))
+
+    def build_model(self) -> None:
+        self.model = models.new_model(self.cfg, self.clip, self.data.classes)
+        self.progress.optimizers = self.build_optimizers() if self.learns and self.takes_steps else []
+        self.register_model("prompt_learner", self.model)
+        precision = self.clip.precision
+        say(f"Backbone: {self.clip.name} on {self.device}, text {precision.text}, images {precision.image}")
+
+    def build_optimizers(self) -> list[Optimizer]:
+        """The run's optimisers. The first follows the learning-rate schedule."""
+        rated = [(parameter, self.model.rate_factor(name)) for name, parameter in self.model.named_parameters()]
+        return [Optimizer(rated, self.cfg.OPTIM, self.loss_scale)]
+
+    @property
+    def loss_scale(self) -> float | None:
+        """What an `Optimizer` should be given."""
+        return self.model.loss_scale if self.clip.precision.needs_loss_scale else None
+
+    # Whose folder it is
+
     def fingerprints(self) -> dict[str, str]:
-        """What besides its settings makes a run this run."""
-        digest = xxhash.xxh3_64(repr(self.dataset.classnames).encode())
-        if self.loaded is None and self.learns:
-            digest.update(self.feeds["train"].images.digests.tobytes() + self.feeds["train"].labels.tobytes())
-        model = self.loaded.digest() if self.loaded else OWN_MODEL
-        return {"backbone weights": self.clip.fingerprint, "model": model, "training data": digest.hexdigest()}
+        """The weights and data that make a run this run. A trainer adds whatever else it learns from."""
+        trains = self.learns and not self.loaded
+        training = data_digest(self.data.classes, self.feeds["train"] if trains else None)
+        fingerprints = {"backbone weights": self.clip.fingerprint, "training data": training}
+        return fingerprints | (
+            {"validation data": data_digest([], self.feeds["val"])} if trains and self.uses_val else {}
+        )
+
+    @property
+    def uses_val(self) -> bool:
+        """Whether the validation images shape the model."""
+        return self.cfg.TEST.FINAL_MODEL == "best_val"
+
+    def learnt_from(self) -> list[Any]:
+        """The items that shape the model, be it only through the choice of an epoch."""
+        return [*self.feeds["train"].items, *(self.feeds["val"].items if self.uses_val else [])] if self.learns else []
+
+    @cached_property
+    def identity(self) -> Identity:
+        planned = planned_identity(self.cfg, self.loaded)
+        test = test_fingerprints(None if self.cfg.TEST.NO_TEST else self.feeds[self.test_split])
+        return replace(planned, inputs=planned.inputs | self.fingerprints(), test=test)
 
     def check_task(self, eval_only: bool) -> None:
         """Refuse what cannot be done, before anything is written."""
-        name, dataset = type(self).__name__, self.cfg.DATASET.NAME
-        require(self.cfg.TEST.NO_TEST or self.test_split in self.feeds, f"{dataset} has no {self.test_split} images.")
+        has_split = self.cfg.TEST.NO_TEST or self.test_split in self.feeds
+        require(has_split, f"{self.cfg.DATASET.NAME} has no {self.test_split} images.")
         if eval_only:
-            trained = self.loaded or self.results or not self.learns
-            require(trained, f"{name} has nothing to evaluate. Give a trained model with --model-dir.")
-            require(not self.cfg.TEST.NO_TEST, "TEST.NO_TEST leaves nothing to do in an evaluation. Remove it.")
+            checks.check_test(self.cfg, has_model=bool(self.loaded or self.results or not self.learns))
             return
-        require(self.loaded is None, "A loaded model can only be tested. To go on training one, use RESUME.")
-        require(self.learns or not self.max_epoch, f"{name} learns nothing. Remove OPTIM.MAX_EPOCH.")
-        require(
-            getattr(self.dataset, "trainable", True) or not self.learns,
-            f"{dataset} has only test images. Train on its source, then use --eval-only --model-dir.",
-        )
-        if self.learns and "test" in self.feeds:
-            both = {item.impath for item in self.feeds["test"].items} & {item.impath for item in self.dataset.train_x}
-            require(
-                not both,
-                f"{len(both):,} training images are test images too, such as {min(both, default='')}. "
-                f"If {dataset} has a split_fewshot folder, it was drawn from another split: move it away.",
-            )
-        if (source := self._resumed_folder()) is not self.folder:
-            require(source.last.is_file(), f"RESUME names {source.path}, which holds no checkpoint to resume from.")
-            source.check(relevant(self.cfg), self.fingerprints())
+        checks.check_training(self.cfg, self.data, self.loaded)
+        if self.cfg.RESUME and not self.folder.last.is_file():
+            checks.check_resumable(RunFolder(Path(self.cfg.RESUME)), self.identity, self.cfg.TRAIN.IF_CHANGED)
 
-    def claim(self) -> None:
+    def claim(self, eval_only: bool = False) -> None:
         if not self.folder.lock.is_locked:
-            self.folder.claim(relevant(self.cfg), self.fingerprints(), self.test_stamp())
-
-    def test_stamp(self) -> str:
-        return "" if self.cfg.TEST.NO_TEST else self.feeds[self.test_split].stamp
+            self.folder.claim(self.identity, self.cfg.TRAIN.IF_CHANGED, makes_model=not eval_only)
 
     # Training
 
@@ -173,18 +174,23 @@ class Trainer(host.TrainerX):
         self.check_task(eval_only=False)
         self.claim()
         self.time_start = self.saved_at = time.monotonic()
+        self.resume_model_if_exist(self.output_dir if self.folder.last.is_file() else self.cfg.RESUME)
         self.prepare()
         self.batch_size, self.num_batches = self.plan()
-        if (state := self._resumed_folder().last).is_file():
-            self._resume(Checkpoint.read(state))
-        trained = sum(parameter.numel() for parameter in self.model.parameters())
-        say(f"Prompt: {describe(self.model.layout)}\nTrained parameters: {trained:,}")
-        self.step = Step(self.forward_backward, self.device)
+        say(f"Prompt: {self.model.describe_prompt()}\nTrained parameters: {self.trained_parameters():,}")
+        self.step = Step(self.forward_backward, replay=self.device.type == "cuda" and self.model_replays())
         counts = (self.start_epoch, self.max_epoch, self.num_batches, self.cfg.TRAIN.PRINT_FREQ)
         self.monitor = Monitor(self.folder.path / "tensorboard", *counts)
 
+    def model_replays(self) -> bool:
+        text_replays = not self.takes_steps or not self.clip.has_text or self.clip.text.replayable
+        return text_replays and (self.clip.image.replayable or not self.model.prompts_images)
+
+    def trained_parameters(self) -> int:
+        return sum(parameter.numel() for parameter in self.model.parameters())
+
     def prepare(self) -> None:
-        """Compute what only training needs."""
+        """Compute what only training needs. A resumed run has its model and `carried` back by now."""
 
     def plan(self) -> tuple[int, int]:
         """The batch size, and the steps in an epoch."""
@@ -200,54 +206,70 @@ class Trainer(host.TrainerX):
     def run_epoch(self) -> None:
         assert self.monitor
         self.model.train()
-        rate = self.get_current_lr()
-        for batch in islice(self.batches(), self.num_batches):
-            values = self.step(batch)
-            self.monitor.add(self.step.names, values, rate)
+        skipped, seed = self.progress.skipped, epoch_seed(self.cfg.SEED, self.epoch)
+        batches = islice(self.batches(), self.num_batches)
+        train_epoch(self.step, batches, self.monitor, self.get_current_lr(), seed, self.device)
+        check_skips(skipped, self.progress.skipped, self.monitor.done, self.max_epoch * self.num_batches)
 
     def batches(self) -> Iterator[Batch]:
-        chunks = self.feeds["train"].epoch(self.epoch, self.num_batches * self.batch_size, self.model)
+        """This epoch's batches."""
+        chunks = self.feeds["train"].epoch(self.epoch, self.num_batches * self.batch_size)
         return rebatch(map(self.inputs, chunks), self.batch_size)
 
     def inputs(self, views: Views | Loaded) -> Batch:
-        """All that the steps on these views need and that training does not change, one row per view."""
-        images = views.pixels(self.model.preprocess) if self.model.prompts_images else frozen(self.model, views)
+        """All that the steps on these views need and that training does not change, as tensors with a row per view.
+
+        It is called on chunks of many batches, so that encoders run at their best size.
+        """
+        model = self.model
+        images = views.pixels(model.preprocess) if model.prompts_images else model.frozen.by_batch(views)
         return {"images": images, "labels": self.feeds["train"].labels_of(views)}
 
     def forward_backward(self, batch: Batch) -> dict[str, Tensor]:
-        """One update. On a GPU it is recorded once and then replayed."""
+        """One update, and the scalars to log. On a GPU it is recorded once and then replayed."""
         losses = self.model.losses(batch)
-        self.optimizers[0].descend(losses["loss"], self.model.loss_scale)
+        self.optimizers[0].descend(losses["loss"])
         return losses
 
     def after_epoch(self) -> None:
+        """Keep the best model and the state to resume from. An override updates `carried`, then calls this."""
         done, every = self.epoch + 1, self.cfg.TRAIN.CHECKPOINT_FREQ
-        if self.cfg.TEST.FINAL_MODEL == "best_val" and (result := self.evaluate("val")["accuracy"]) > self.best_result:
-            self.best_result = result
-            self.checkpoint(done).save(self.folder.best)
-        if kept := every > 0 and done % every == 0:
+        self._keep_if_best(done)
+        is_kept = every > 0 and done % every == 0
+        if is_kept:
             self.checkpoint(done).save(self.folder.epoch(done))
-        if kept or done in (1, self.max_epoch) or time.monotonic() - self.saved_at > SAVE_EVERY:
+        if is_kept or done in (1, self.max_epoch) or time.monotonic() - self.saved_at > SAVE_EVERY:
             self.save_model(self.epoch, self.output_dir)
 
+    def _keep_if_best(self, epoch: int) -> None:
+        if self.cfg.TEST.FINAL_MODEL == "best_val":
+            accuracy = self.evaluate("val")["accuracy"]
+            if accuracy > self.progress.best:
+                self.progress.best = accuracy
+                self.checkpoint(epoch).save(self.folder.best)
+
+    def finish_model(self) -> None:
+        """Change the model after its last epoch, before it is saved and tested."""
+
     def after_train(self) -> None:
+        last_epoch = self.checkpoint(self.max_epoch).digest()
         self.finish_model()
         final = self.checkpoint(self.max_epoch)
-        if self.folder.epoch(self.max_epoch).is_file():  # `finish_model` may have changed it
-            final.save(self.folder.epoch(self.max_epoch))
-        if self.cfg.TEST.FINAL_MODEL == "best_val" and self.max_epoch:
+        if final.digest() != last_epoch:
+            self._keep_if_best(self.max_epoch)
+            if self.folder.epoch(self.max_epoch).is_file():
+                final.save(self.folder.epoch(self.max_epoch))
+        if self.cfg.TEST.FINAL_MODEL == "best_val" and self.folder.best.is_file():
             say("Deploy the model with the best val performance")
             final = Checkpoint.read(self.folder.best)
-            self.model.load_tensors(final.tensors, final.source)
+            models.load_into(self.model, final)
         final.save(self.folder.model)
         assert self.monitor
         self.monitor.bar.close()
         say("Finish training")
-        self._write_results({} if self.cfg.TEST.NO_TEST else self.evaluate(self.test_split))
+        seconds = time.monotonic() - self.time_start
+        self._write_results({} if self.cfg.TEST.NO_TEST else self.evaluate(self.test_split), self.effort(seconds))
         say(f"Elapsed: {timedelta(seconds=round(time.monotonic() - self.time_start))}")
-
-    def finish_model(self) -> None:
-        """Change the model after its last epoch, before it is saved and tested."""
 
     def close(self) -> None:
         self.folder.release()
@@ -259,40 +281,37 @@ class Trainer(host.TrainerX):
     # Checkpoints
 
     def checkpoint(self, epoch: int) -> Checkpoint:
-        require(
-            all(parameter.isfinite().all() for parameter in self.model.parameters()),
-            f"The weights are not finite after epoch {epoch}. The last good checkpoint is kept. Lower OPTIM.LR.",
-        )
-        return models.checkpoint_of(self.model, epoch)
+        checkpoint = models.checkpoint_of(self.model, epoch)
+        if self.data.is_users_own:
+            checkpoint.pixel_range, checkpoint.image_digests = self.data.pixel_range, self._image_digests
+        return checkpoint
+
+    @cached_property
+    def _image_digests(self) -> Tensor:
+        return leaks.digests_of(item.impath for item in self.learnt_from())
 
     def save_model(self, epoch: int, directory: str) -> None:
         """Save all that resuming after `epoch`, counted from 0, needs."""
         state = self.checkpoint(epoch + 1)
-        state.training = {f"carried/{name}": tensor for name, tensor in self.carried.items()}
-        state.training["best"] = torch.tensor(self.best_result, dtype=torch.float64)
-        for index, optimizer in enumerate(self.optimizers):
-            state.training |= {f"optimizer{index}/{k}": v for k, v in optimizer.state.items()}
+        state.training = self.progress.tensors()
         state.save(RunFolder(Path(directory)).last)
         self.saved_at = time.monotonic()
 
-    def _resumed_folder(self) -> RunFolder:
-        """This run's own folder once it has a checkpoint; until then RESUME, if that is set."""
-        return RunFolder(Path(self.cfg.RESUME)) if self.cfg.RESUME and not self.folder.last.is_file() else self.folder
-
-    def _resume(self, state: Checkpoint) -> None:
-        self.model.load_tensors(state.tensors, state.source)
-        training = {name: tensor.to(self.device) for name, tensor in state.training.items()}
-        for index, optimizer in enumerate(self.optimizers):
-            optimizer.state = under(training, f"optimizer{index}/")
-        self.carried = under(training, "carried/")
-        self.best_result, self.start_epoch = state.training["best"].item(), state.epoch
-        if (best := Path(state.source).with_name(self.folder.best.name)).is_file() and best != self.folder.best:
-            Checkpoint.read(best).save(self.folder.best)
+    def resume_model_if_exist(self, directory: str) -> None:
+        source = RunFolder(Path(directory))
+        if not (directory and source.last.is_file()):
+            return
+        state = Checkpoint.read(source.last)
+        models.load_into(self.model, state)
+        self.progress.restore(state.training, self.device)
+        self.start_epoch = state.epoch
+        if source.best.is_file() and source.path != self.folder.path:
+            Checkpoint.read(source.best).save(self.folder.best)
         say(f"Resuming from epoch {state.epoch}")
 
     def load_model(self, directory: str, epoch: int | None = None) -> None:
         if directory:
-            self.use(models.open_checkpoint(Path(directory), epoch, models.chosen_settings(self.given)))
+            self.use(models.open_checkpoint(Path(directory), epoch, chosen(self.given)))
 
     def use(self, checkpoint: Checkpoint) -> None:
         """Test a trained model, with its own prompt, on this run's classes."""
@@ -300,9 +319,12 @@ class Trainer(host.TrainerX):
         self.clip = models.backbone_of(self.cfg, self.device)
         self.model = self._models["prompt_learner"] = models.restore(checkpoint, self.cfg, self.clip)
         self.loaded = checkpoint
-        with torch.no_grad():
-            self.model.scorer(self.dataset.classnames)  # refuses classes that the model cannot score
-        say(f"Loaded {checkpoint.source} (epoch {checkpoint.epoch})\nPrompt: {describe(self.model.layout)}")
+        checks.check_scorable(self.model, self.data.classes)
+        say(f"Loaded {checkpoint.source} (epoch {checkpoint.epoch})\nPrompt: {self.model.describe_prompt()}")
+        self.data.use_pixel_range(checkpoint.pixel_range)
+        left_out = leaks.leave_out_learnt(self.data, self.test_split, checkpoint.image_digests)
+        if left_out:
+            say(f"Left out {left_out:,} {self.test_split} images that the model was trained on")
 
     # Testing
 
@@ -310,30 +332,26 @@ class Trainer(host.TrainerX):
         """Evaluate, write `results.json`, and return the accuracy."""
         self.check_task(eval_only=True)
         try:
-            self.claim()
+            self.claim(eval_only=True)
             scores = self.evaluate(split or self.test_split)
             if split in (None, self.test_split):
-                self._write_results(scores)
+                self._write_results(scores, {})
         finally:
             self.close()
         return scores["accuracy"]
 
-    @torch.no_grad()
     def evaluate(self, split: str) -> dict[str, float]:
+        """The scores of the host's evaluator, which also prints them."""
         require(split in self.feeds, f"{self.cfg.DATASET.NAME} has no {split} images.")
         say(f"Evaluate on the *{split}* set")
-        feed, size = self.feeds[split], self.cfg.DATALOADER.TEST.BATCH_SIZE
-        self.model.eval()
         self.evaluator.reset()
-        score = self.model.scorer(self.dataset.classnames)
-        with progress("Testing", len(feed), unit="image") as bar:
-            finite = torch.ones((), dtype=torch.bool, device=self.device)
-            for views in feed.centred(self.model):
-                logits = torch.cat([score(part) for part in features(self.model, views).split(size)])
-                finite &= logits.isfinite().all()
-                self.evaluator.process(logits, feed.labels_of(views))
-                bar.update(len(views))
-        require(finite, "The model's logits are not finite. Train with a lower OPTIM.LR, or set PREC to fp32.")
+        feed = self.feeds[split]
+        evaluate(
+            self.model,
+            feed,
+            self.data.classes,
+            observe=lambda _, logits, labels: self.evaluator.process(logits, labels),
+        )
         scores = {name: float(value) for name, value in self.evaluator.evaluate().items()}
         if self.monitor:
             self.monitor.write(split, scores, self.monitor.done)
@@ -343,20 +361,18 @@ class Trainer(host.TrainerX):
         """A trainer's own entries for `results.json`."""
         return {"attributes": list(self.cfg.TRAINER.ATPROMPT.ATTRIBUTES)} if self.anchored else {}
 
-    def _write_results(self, scores: dict[str, float]) -> None:
-        cfg = self.cfg
-        self.results = scores | {
-            "trainer": cfg.TRAINER.NAME,
-            "dataset": cfg.DATASET.NAME,
-            "dataset_title": getattr(self.dataset, "title", ""),
-            "classes": cfg.DATASET.SUBSAMPLE_CLASSES,
-            "split": self.test_split,
-            "shots": cfg.DATASET.NUM_SHOTS,
-            "seed": cfg.SEED,
-            "backbone": cfg.MODEL.BACKBONE.NAME,
-            "prompt": describe(self.model.layout),
-            "test_data": self.test_stamp(),
-            "notes": getattr(self.dataset, "notes", {}),
-        }
-        self.results |= self.report()
+    def effort(self, seconds: float) -> dict[str, Any]:
+        """What the training took, for `results.json`."""
+        return {"skipped_steps": self.progress.skipped}
+
+    def _write_results(self, scores: dict[str, float], effort: dict[str, Any]) -> None:
+        described = describe_run(self.cfg, self.model, self.data, self.test_split)
+        self.results = scores | described | self.identity.test | effort | self.report()
         write_json(self.folder.results, self.results)
+
+
+def trainer_class(name: str) -> type[Trainer]:
+    """The registered trainer of this name."""
+    declared = TRAINERS[name]
+    assert issubclass(declared, Trainer)
+    return declared

@@ -6,14 +6,14 @@ from dataclasses import dataclass
 from itertools import product
 from typing import Any
 
-from atprompt import registry
+from atprompt.data.dataset import DATASETS
 from atprompt.experiments import places
 from atprompt.experiments.measurements import SOURCE_CODE, SPLIT, WEIGHTS, Measurement
 from atprompt.experiments.scores import AVERAGE
 from atprompt.experiments.tables import Row, short_key
 
 BACKBONE = "MODEL.BACKBONE.NAME"
-FOLLOW_BACKBONE = {"INPUT.SIZE", "INPUT.PIXEL_MEAN", "INPUT.PIXEL_STD"}
+FOLLOW_BACKBONE = {"INPUT.SIZE", "INPUT.INTERPOLATION", "INPUT.PIXEL_MEAN", "INPUT.PIXEL_STD"}
 DIGEST_SHOWN = 6  # characters
 
 
@@ -48,7 +48,8 @@ def _same_input(first: Measurement, second: Measurement, name: str) -> bool:
 def _same_ground(first: Measurement, second: Measurement) -> bool:
     """The same backbone and split and, within a cell, the same test images."""
     same_cell = (first.dataset, first.metric) == (second.dataset, second.metric)
-    if same_cell and first.test_images != second.test_images:
+    contents = {first.test_contents, second.test_contents} - {""}
+    if same_cell and (first.test_images != second.test_images or len(contents) > 1):
         return False
     return first.settings[SPLIT] == second.settings[SPLIT] and _same_input(first, second, WEIGHTS)
 
@@ -107,7 +108,7 @@ def name_own_datasets(runs: Sequence[Measurement]) -> None:
         by_data.setdefault(data, []).append(run)
 
     titles = {data: _title(found) for data, found in by_data.items()}
-    uses = Counter([*titles.values(), AVERAGE, *(dataset.id for dataset in registry.datasets().values())])
+    uses = Counter([*titles.values(), AVERAGE, *(dataset.id for dataset in DATASETS)])
     for data, found in by_data.items():
         for run in found:
             run.dataset = titles[data] if uses[titles[data]] == 1 else f"{titles[data]} ({found[0].root})"
@@ -143,6 +144,7 @@ def _differing_digests(lines: Sequence[Line]) -> list[list[str]]:
         for run in line.runs:
             half = "" if run.metric == "accuracy" else f" {run.metric}"
             own[f"{run.dataset}{half} test images"] = run.test_images
+            own[f"{run.dataset}{half} test images' content"] = run.test_contents
         digests.append(own)
     differing = _ambiguous([pair for own in digests for pair in own.items()], lambda p: p[0], lambda p: p[1])
     return [[f"{name} {own[name][:DIGEST_SHOWN]}" for name in differing if name in own] for own in digests]

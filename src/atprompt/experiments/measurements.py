@@ -6,13 +6,14 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-from atprompt.engine.checkpoint import Checkpoint
-from atprompt.engine.folder import INCIDENTAL, RunFolder, differences
 from atprompt.errors import UserError
 from atprompt.experiments import places
-from atprompt.experiments.protocols import CLASSES, is_complete, resolved, stage_settings
+from atprompt.experiments.protocols import CLASSES, resolved, stage_settings
 from atprompt.experiments.tables import Row, Table
 from atprompt.files import read_json
+from atprompt.runs.checkpoint import Checkpoint
+from atprompt.runs.folder import RunFolder
+from atprompt.runs.identity import INCIDENTAL, differences
 
 WEIGHTS, SOURCE_CODE = "backbone weights", "source code"  # among the inputs in run.json
 SPLIT = "TEST.SPLIT"
@@ -34,6 +35,11 @@ class Measurement:
     inputs: dict[str, str]
     settings: dict[str, Any]  # that its model was trained with, and that it was tested with
     chosen: set[str]  # the keys whose values are not the defaults for its trainer and dataset
+
+    @property
+    def test_contents(self) -> str:
+        """Like `test_images`, by their bytes. Empty where they are drawn by seed, or were not recorded."""
+        return self.results.get("test_images", "") if self.test_images == self.results.get("test_data") else ""
 
     @property
     def test_images(self) -> str:
@@ -79,7 +85,7 @@ def read_row(output: Path, table: Table, row: Row) -> Iterator[Measurement]:
 
 def _is_current(run: RunFolder, training: RunFolder) -> bool:
     """Whether `run` is finished, and tested no other model than the one that `training` holds now."""
-    if not is_complete(run):
+    if not (run.finished and run.settings()):
         return False
     tested = run.tested_model()
     if not tested:

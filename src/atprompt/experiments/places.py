@@ -4,9 +4,9 @@ import re
 from itertools import count
 from pathlib import Path
 
-from atprompt import registry
-from atprompt.engine.folder import RunFolder
+from atprompt.data.dataset import DATASETS
 from atprompt.errors import require
+from atprompt.runs.folder import RunFolder
 
 ROOT, TITLE = "DATASET.ROOT", "DATASET.TITLE"
 TRANSFER = "-to-"  # between the source's place and the target's
@@ -16,7 +16,7 @@ LONGEST_NAME = 40  # characters, so that the place fits a file name in any scrip
 def is_own(dataset: str) -> bool:
     """Whether the id, Dassl name or place is that of a dataset whose root is the data itself."""
     name = dataset.partition("@")[0]
-    return any(name in (kind.id, kind.__name__) and not kind.folder for kind in registry.datasets().values())
+    return any(name in (kind.id, kind.__name__) and not kind.folder for kind in DATASETS)
 
 
 def name_of_root(root: str) -> str:

@@ -11,13 +11,15 @@ from typing import Any
 
 import xxhash
 
-from atprompt import registry
-from atprompt.config.keys import own_keys
-from atprompt.engine.folder import INCIDENTAL
+from atprompt.data.dataset import DATASETS
+from atprompt.engine.configure import applicable
+from atprompt.engine.declaration import TRAINERS
 from atprompt.errors import one_of, require
 from atprompt.experiments import places
 from atprompt.experiments.protocols import Cell, Job, resolved
 from atprompt.experiments.tables import Row, Table, saved_tables, short_key
+from atprompt.runs.identity import INCIDENTAL
+from atprompt.runs.source import source_digest
 
 FIXED = [
     "SEED",
@@ -42,15 +44,6 @@ def slug(settings: dict[str, Any]) -> str:
     spelled = re.sub(r"[^a-z0-9_.]+", "-", "-".join(words).lower())[:48].strip("-")
     digest = xxhash.xxh3_64_hexdigest(json.dumps(settings, sort_keys=True).encode())[:6]
     return f"{spelled}-{digest}"
-
-
-def applicable(trainer: str, settings: dict[str, Any]) -> dict[str, Any]:
-    """Without the keys that only other trainers read. Zero-shot has no use for an optimiser's either."""
-    kind = registry.trainer(trainer)
-    unread = {key for other in registry.trainers().values() for key in own_keys(other)} - own_keys(kind).keys()
-    if not kind.learns:
-        unread |= {key for key in settings if key.startswith("OPTIM.")}
-    return {key: value for key, value in settings.items() if key not in unread}
 
 
 def named(cell: Cell, output: Path, root: str) -> tuple[Cell, dict[str, Any]]:
@@ -81,10 +74,12 @@ def plan(
     """
     rows = [row for row in table.rows if row.trainer]
     _check_settings(table, rows)
+    for row in rows:  # now, while the files are as they were imported
+        source_digest(TRAINERS[row.trainer], TRAINERS[row.trainer].method)
     for name in trainers:
         one_of(f"trainer of {table.name}", name, dict.fromkeys(row.trainer for row in rows))
     chosen_labels = {row.label for row in rows if not trainers or row.trainer in trainers}
-    chosen_datasets = [registry.dataset(name).id for name in datasets] or table.datasets
+    chosen_datasets = [DATASETS[name].id for name in datasets] or table.datasets
     chosen_seeds = list(seeds or table.seeds)
 
     def place(dataset: str) -> str:

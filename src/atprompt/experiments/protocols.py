@@ -7,15 +7,17 @@ from typing import Any
 
 from yacs.config import CfgNode
 
-from atprompt import registry
-from atprompt.config.keys import relevant
-from atprompt.config.merge import merge
-from atprompt.config.resolve import resolve, transfer_source
+from atprompt.config.recipes import transfer_source
+from atprompt.data.dataset import DATASETS
 from atprompt.engine import models
-from atprompt.engine.folder import RunFolder
-from atprompt.engine.run import run
+from atprompt.engine.configure import merge, relevant
+from atprompt.engine.declaration import TRAINERS
+from atprompt.engine.identity import planned_identity
+from atprompt.engine.resolve import resolve
+from atprompt.engine.run import Outcome, run
 from atprompt.errors import UserError, require
 from atprompt.experiments import places
+from atprompt.runs.folder import RunFolder
 
 SHOTS = 16
 STAGES = {  # the folders of a protocol's training run, and of its second test
@@ -32,7 +34,7 @@ def stage_settings(protocol: str, stage: int, trainer: str, dataset: str, shots:
     return {
         "TRAINER.NAME": trainer,
         "TRAINER.PROTOCOL": "base2new" if protocol == "search" else protocol,
-        "DATASET.NAME": registry.dataset(dataset).__name__,
+        "DATASET.NAME": DATASETS[dataset].__name__,
         "DATASET.NUM_SHOTS": shots,
         "DATASET.SUBSAMPLE_CLASSES": CLASSES[protocol][stage],
     }
@@ -41,14 +43,6 @@ def stage_settings(protocol: str, stage: int, trainer: str, dataset: str, shots:
 def resolved(settings: Mapping[str, Any]) -> dict[str, Any]:
     """Every setting of a run that is given these, as its `run.json` would list them."""
     return relevant(resolve(merge([settings])))
-
-
-def is_complete(folder: RunFolder) -> bool:
-    """Whether the folder holds a run's results and, if that run trained a model, the model."""
-    if not (folder.finished and folder.record.is_file()):
-        return False
-    trained = not folder.tested_model() and folder.settings()["OPTIM.MAX_EPOCH"] > 0
-    return folder.model.is_file() or not trained
 
 
 @dataclass(frozen=True)
@@ -65,30 +59,28 @@ class Job:
     def config(self) -> CfgNode:
         return merge([self.settings])
 
-    def run(self, load_epoch: int | None = None, no_train: bool = False) -> dict[str, Any]:
+    def run(self, load_epoch: int | None = None, no_train: bool = False) -> Outcome:
         return run(self.config(), bool(self.model_dir), self.model_dir, load_epoch, no_train)
 
     def has_data(self) -> bool:
         try:
-            registry.dataset(self.settings["DATASET.NAME"]).locate(self.settings["DATASET.ROOT"])
+            DATASETS[self.settings["DATASET.NAME"]].locate(self.settings["DATASET.ROOT"])
         except UserError:
             return False
         return True
 
     def is_finished(self) -> bool:
-        """By its settings alone, without loading CLIP or any data. A folder that holds a different run is refused."""
+        """By its settings and code alone, without weights or data. A folder with a different run is refused."""
         folder = RunFolder(self.folder)
         if not folder.finished:
             return False
-        cfg, inputs = self.config(), {}
+        cfg, checkpoint = self.config(), None
         if self.model_dir:
-            if not is_complete(RunFolder(Path(self.model_dir))):
+            if not RunFolder(Path(self.model_dir)).finished:
                 return False
             checkpoint = models.open_checkpoint(Path(self.model_dir))
             cfg = models.adopt(cfg, checkpoint)
-            inputs = {"model": checkpoint.digest()}
-        folder.check(relevant(resolve(cfg)), inputs)
-        return is_complete(folder)
+        return folder.check(planned_identity(resolve(cfg), checkpoint), cfg.TRAIN.IF_CHANGED)
 
 
 @dataclass(frozen=True)
@@ -109,14 +101,14 @@ class Cell:
         cls, step: str, dataset: str, trainer: str, seed: int, shots: int, settings: dict[str, Any], source: str | None
     ) -> "Cell":
         protocol = {"base2new": "base2new", "xd": "transfer", "fewshot": "fewshot"}[step.partition("_")[0]]
-        dataset = registry.dataset(dataset).id
+        dataset = DATASETS[dataset].id
         shots = int(settings.get("DATASET.NUM_SHOTS", shots))
         source = dataset if step == "xd_train" else source or ""
         return cls(protocol, dataset, trainer, seed, shots, settings, source=source)
 
     @property
     def trained_on(self) -> str:
-        return registry.dataset(self.source or transfer_source()).id if self.protocol == "transfer" else self.dataset
+        return DATASETS[self.source or transfer_source()].id if self.protocol == "transfer" else self.dataset
 
     def place(self, output: Path, root: str) -> str:
         """What the cell's dataset is called in the paths of its runs."""
@@ -133,7 +125,7 @@ class Cell:
             if places.is_own(source):
                 source = places.trained_place(output / STAGES["transfer"][0], source, self._title)
             stage_places = [source, f"{source}{places.TRANSFER}{place}"]
-        name = registry.trainer(self.trainer).__name__ + (f"@{self.variant}" if self.variant else "")
+        name = TRAINERS[self.trainer].__name__ + (f"@{self.variant}" if self.variant else "")
         stages = zip(STAGES[self.protocol], stage_places)
         return [f"{stage}/{where}/shots_{self.shots}/{name}" for stage, where in stages]
 
@@ -154,9 +146,9 @@ class Cell:
         if len(folders) == 1:
             return [training]
 
-        trainer = registry.trainer(self.trainer)
+        trainer = TRAINERS[self.trainer]
         settings = self._settings(1, self.dataset, folders[1], root)
-        can_train_again = self.protocol == "transfer" and registry.dataset(self.dataset).trainable
+        can_train_again = self.protocol == "transfer" and DATASETS[self.dataset].trainable
         from_source = trainer.transfer_settings(training.folder) if can_train_again else {}
         if from_source:
             return [training, Job(from_source | settings)]

@@ -5,9 +5,9 @@ from pathlib import Path
 from statistics import fmean
 from typing import NamedTuple
 
-from atprompt import registry
-from atprompt.attributes.ranking import label
-from atprompt.config.resolve import recipe
+from atprompt.data.dataset import DATASETS
+from atprompt.engine.declaration import TRAINERS
+from atprompt.engine.resolve import recipe
 from atprompt.experiments import plots
 from atprompt.experiments.findings import Findings
 from atprompt.experiments.likeness import Line
@@ -15,6 +15,7 @@ from atprompt.experiments.scores import Score
 from atprompt.experiments.tables import paper_table, printed
 from atprompt.files import write
 from atprompt.formats import Sheet
+from atprompt.runs.ranking import label
 
 HEADINGS = {"base": "Base", "novel": "Novel", "hm": "HM", "accuracy": "Accuracy"}
 CSV_HEADER = ["method", "dataset", "metric", "state", "mean", "deviation", "seeds", "paper", "difference", "paper_flag"]
@@ -189,7 +190,7 @@ class Report:
             bases = ", ".join(settings.get("TRAINER.SEARCH.BASES", []))
             paper = ""
             if dataset in searched_in_paper:
-                published = recipe(registry.trainer(line.row.trainer), registry.dataset(dataset).__name__)
+                published = recipe(TRAINERS[line.row.trainer], DATASETS[dataset].__name__)
                 paper = label(published["TRAINER.ATPROMPT.ATTRIBUTES"])
             rows.append([self._on_line(dataset, line), bases, winners or "missing", paper])
         return Sheet(self.table.title, ["Dataset", "Bases", "Searched", "Paper"], rows, self.findings.caveats())

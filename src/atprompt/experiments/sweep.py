@@ -9,11 +9,12 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
-from atprompt import registry
 from atprompt.console import say, silenced
+from atprompt.data.dataset import DATASETS
 from atprompt.errors import UserError
 from atprompt.experiments.protocols import Job
 
+FINISHED = "finished already"
 _ONE_AT_A_TIME = threading.Lock()  # a cluster's worker may have several threads, but a run owns the device and stdout
 
 
@@ -30,16 +31,16 @@ def run_job(job: Job) -> Outcome:
     started = time.monotonic()
     try:
         with _ONE_AT_A_TIME, silenced(bars=True):
-            finished = job.is_finished()
-            if not finished or job.has_data():  # a finished run only compares its data and weights with these
-                results = job.run()
-            if finished:
-                return Outcome(job.folder, "finished already")
+            if not job.has_data() and job.is_finished():  # with its data at hand, a finished run compares that too
+                return Outcome(job.folder, FINISHED)
+            results, was_finished = job.run()
     except Exception as error:  # one run's failure, of any kind, must not stop the others
         if not isinstance(error, UserError | OSError):
             traceback.print_exc()
         gc.collect()
         return Outcome(job.folder, " ".join(str(error).split()) or type(error).__name__, failed=True)
+    if was_finished:
+        return Outcome(job.folder, FINISHED)
     accuracy = f"accuracy {results['accuracy']:.2f}% " if "accuracy" in results else ""
     return Outcome(job.folder, f"{accuracy}in {time.monotonic() - started:.1f} s")
 
@@ -78,7 +79,7 @@ def preview(groups: list[list[Job]], output: Path, root: str) -> None:
             state = "finished" if job.is_finished() else "to run"
         say(f"{state:9}{job.folder.relative_to(output.absolute())}")
     say(f"{len(jobs):,} runs")
-    one_of_each = {registry.dataset(job.settings["DATASET.NAME"]).id: job for job in jobs}
+    one_of_each = {DATASETS[job.settings["DATASET.NAME"]].id: job for job in jobs}
     missing = [name for name, job in one_of_each.items() if not job.has_data()]
     if missing:
         say(f"Missing data. Get it with: atprompt data download {' '.join(missing)} --root {root or 'DIR'}")

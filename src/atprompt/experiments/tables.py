@@ -12,7 +12,7 @@ from typing import Any
 
 import yaml
 
-from atprompt import registry
+from atprompt.engine.declaration import TRAINERS
 from atprompt.errors import one_of
 from atprompt.files import read_json, write_json
 
@@ -39,7 +39,7 @@ class Row:
 
     def has_control(self) -> bool:
         sets_layout = any(key in self.settings for key in (CONTROL, "TRAINER.ATPROMPT.PLACEMENT"))
-        return bool(self.trainer) and registry.trainer(self.trainer).anchored and not sets_layout
+        return bool(self.trainer) and TRAINERS[self.trainer].anchored and not sets_layout
 
     def control(self) -> "Row":
         """The same layout and schedule without the attribute words."""

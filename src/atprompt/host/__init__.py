@@ -32,7 +32,7 @@ def _choose() -> tuple[bool, str]:
         if wanted == "dassl":
             raise UserError(
                 f"ATPROMPT_HOST is dassl, but it does not import: {error}. Put a Dassl.pytorch checkout on "
-                "PYTHONPATH, then run: pip install pandas && pip install --no-deps wilds==1.2.2"
+                "PYTHONPATH, then run: pip install --no-deps wilds==1.2.2"
             ) from error
         return False, f"builtin (Dassl is present but does not import: {error})"
     finally:

@@ -13,9 +13,10 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from atprompt.backbones.sources import Preprocess
 from atprompt.errors import one_of
 from atprompt.images.crops import uniform
-from atprompt.images.views import Preprocess, Views, upload
+from atprompt.images.views import Views, moments, upload
 
 DRAWS = 12
 NONE = -1  # the kind of a view that is left as it is
@@ -160,7 +161,7 @@ class AugmentedViews(Views):
 
     def pixels(self, preprocess: Preprocess) -> Tensor:
         x, draws = super().pixels(preprocess), uniform(self.seeds, DRAWS)
-        mean, std = preprocess.moments(x.device)
+        mean, std = moments(preprocess, x.device)
 
         def apply(name: str, draws: np.ndarray, part: Tensor) -> Tensor:
             if not self.pixel_space or name == "noise":

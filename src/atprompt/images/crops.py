@@ -33,16 +33,19 @@ class Crop:
     flip: bool = True
 
 
-def windows(sizes: np.ndarray, keys: np.ndarray, crop: Crop | None, size: int) -> np.ndarray:
+def windows(
+    sizes: np.ndarray, keys: np.ndarray, crop: Crop | None, size: int, resize: str = "shortest", kept_share: float = 1.0
+) -> np.ndarray:
     """For images of `sizes` (n, [width, height]), each view's (n, [x, y], [start, length, resized, offset, flip]).
 
     Along an axis, `length` pixels from `start` are resized to `resized`, and `size` of those are kept from `offset`.
-    Without a `crop` this is the test transform: short side to `size`, then the centre.
+    Without a `crop` this is the test transform, which `resize` and `kept_share` describe as in `Preprocess`.
     """
     zeros = np.zeros_like(sizes)
     if crop is None:
-        resized = size * sizes // sizes.min(1, keepdims=True)
-        return np.stack([zeros, sizes, resized, np.round((resized - size) / 2).astype(int), zeros], -1)
+        resized = _fitted(sizes, int(size / kept_share), resize)
+        offset = np.where(resized < size, -((size - resized) // 2), np.round((resized - size) / 2).astype(int))
+        return np.stack([zeros, sizes, resized, offset, zeros], -1)
 
     draws = uniform(keys, 2 * ATTEMPTS + 3)
     area = sizes.prod(1, keepdims=True) * np.interp(draws[:, :ATTEMPTS], (0, 1), crop.scale)
@@ -57,13 +60,21 @@ def windows(sizes: np.ndarray, keys: np.ndarray, crop: Crop | None, size: int) -
     return np.stack([start, length, zeros + size, zeros, flip], -1)
 
 
+def _fitted(sizes: np.ndarray, side: int, resize: str) -> np.ndarray:
+    if resize == "squash":
+        return np.full_like(sizes, side)
+    if resize == "longest":
+        return np.round(sizes / (sizes.max(1, keepdims=True) / side)).astype(int).clip(1)
+    return side * sizes // sizes.min(1, keepdims=True)
+
+
 def render(pixels: np.ndarray, window: np.ndarray, size: int, interpolation: str = "bicubic") -> np.ndarray:
     """One view (size, size, 3) of an image's bytes (height, width, 3), by PIL."""
     (left, top), (width, height), resized, (x, y), (flip, _) = window.T.tolist()
     resample = Image.Resampling[interpolation.upper()]
     image = Image.fromarray(pixels[top : top + height, left : left + width])
     if max(resized) > LONGEST:
-        step = min(width, height) / size
+        step = min(width, height) / min(resized)
         box = (x * step, y * step, min((x + size) * step, width), min((y + size) * step, height))
         image = image.resize((size, size), resample, box)
     else:

@@ -10,8 +10,9 @@ import torch
 from PIL import Image
 from torch import Tensor
 
-from atprompt.clip.backbone import memory
-from atprompt.clip.ops import has_triton
+from atprompt.backbones.devices import memory
+from atprompt.backbones.ops import has_triton
+from atprompt.backbones.sources import Preprocess
 from atprompt.images.contents import file_digest
 from atprompt.images.crops import Crop, mix, render, windows
 from atprompt.images.reading import ImageLike, UnreadableImage, decode, read_plain
@@ -22,25 +23,6 @@ LARGE = 2_000_000  # pixels; larger images are cropped by PIL as they arrive, wh
 RESERVED = 3 * 2**29  # bytes of the host's memory that a base-sized model and its work take
 
 
-@dataclass(frozen=True)
-class Preprocess:
-    size: int
-    mean: tuple[float, ...]
-    std: tuple[float, ...]
-    interpolation: str = "bicubic"
-
-    @classmethod
-    def of(cls, cfg: Any) -> Self:
-        normalised = "normalize" in cfg.INPUT.TRANSFORMS
-        mean, std = (cfg.INPUT.PIXEL_MEAN, cfg.INPUT.PIXEL_STD) if normalised else ((0.0,) * 3, (1.0,) * 3)
-        return cls(cfg.INPUT.SIZE[0], tuple(mean), tuple(std), cfg.INPUT.INTERPOLATION)
-
-    def moments(self, device: torch.device) -> tuple[Tensor, Tensor]:
-        """Mean and deviation, each (3, 1, 1)."""
-        mean, std = upload(np.array([self.mean, self.std], np.float32), device)[..., None, None]
-        return mean, std
-
-
 def upload(array: np.ndarray, device: torch.device) -> Tensor:
     """Copy to `device` without waiting for the work that is queued there."""
     tensor = torch.from_numpy(np.ascontiguousarray(array))
@@ -49,6 +31,12 @@ def upload(array: np.ndarray, device: torch.device) -> Tensor:
 
 def _spare_memory() -> int:
     return max(host_memory() - RESERVED, 0)
+
+
+def moments(preprocess: Preprocess, device: torch.device) -> tuple[Tensor, Tensor]:
+    """Mean and deviation, each (3, 1, 1)."""
+    mean, std = upload(np.array([preprocess.mean, preprocess.std], np.float32), device)[..., None, None]
+    return mean, std
 
 
 class ImageSet:
@@ -121,8 +109,8 @@ class ImageSet:
 
     def cut(self, views: "Views", preprocess: Preprocess) -> Tensor:
         """The views as bytes (n, size, size, 3) on the device."""
-        size = preprocess.size
-        on_device = has_triton(self.device) and preprocess.interpolation == "bicubic"
+        size, fitting = preprocess.size, (preprocess.resize, preprocess.kept_share)
+        on_device = has_triton(self.device) and preprocess.interpolation == "bicubic" and preprocess.resize != "longest"
 
         def prepare(view: int) -> tuple[np.ndarray | Tensor, bool]:
             """The whole image if the device is to cut it, else the finished view; and which of the two it is."""
@@ -131,7 +119,7 @@ class ImageSet:
             if isinstance(image, Tensor) or (on_device and image.size <= 3 * LARGE):
                 return image, True
             self._keep(index, image)
-            window = windows(np.array([image.shape[1::-1]]), views.keys[view : view + 1], views.crop, size)[0]
+            window = windows(np.array([image.shape[1::-1]]), views.keys[view : view + 1], views.crop, size, *fitting)[0]
             return render(image, window, size, preprocess.interpolation), False
 
         # Images that still need decoding go first, since they show whether threads pay.
@@ -146,7 +134,7 @@ class ImageSet:
         sizes = np.array([image.shape[1::-1] for image in images])
         cuts = np.where(
             np.array(whole)[:, None, None],
-            windows(sizes, views.keys, views.crop, size),
+            windows(sizes, views.keys, views.crop, size, *fitting),
             windows(sizes, views.keys, None, size),  # a finished view is copied as it is
         )
         return resample(self._place(list(images), np.where(whole, views.index, -1)), cuts, size)
@@ -203,5 +191,5 @@ class Views:
 
     def pixels(self, preprocess: Preprocess) -> Tensor:
         """Normalised pixels (n, 3, size, size) on the device."""
-        mean, std = preprocess.moments(self.images.device)
+        mean, std = moments(preprocess, self.images.device)
         return torch.addcmul(-mean / std, self.images.cut(self, preprocess).permute(0, 3, 1, 2), 1 / (255 * std))

@@ -4,7 +4,7 @@ from dataclasses import astuple, dataclass
 from itertools import chain, groupby
 from typing import Any
 
-from atprompt.clip.backbone import tokenize, tokenizer
+from atprompt.backbones.tokenizers import Tokenizer
 from atprompt.errors import one_of, require
 
 CONTEXT = "ctx"  # the block of class soft tokens, T in the papers
@@ -63,15 +63,17 @@ def attribute_layout(
     position: str = "end",
     placement: str = "interval",
     words: bool = True,
+    tokenizer: Tokenizer | None = None,
 ) -> Layout:
     """ATPrompt: `A_1 w_1 … A_K w_K T name .`, and the rearrangements of its Tables 5 and 10.
 
     Without `words` this is the matched control: the same soft tokens, and no attribute.
+    Only the placement "release" needs a `tokenizer`.
     """
     one_of("class position", position, POSITIONS)
     one_of("attribute placement", placement, PLACEMENTS)
     require(attributes, "TRAINER.ATPROMPT.ATTRIBUTES is empty. Name an attribute, or use the trainer without ATP.")
-    require(all(map(tokenize, attributes)), f"An attribute in {attributes} is blank. Remove it.")
+    require(all(map(str.strip, attributes)), f"An attribute in {attributes} is blank. Remove it.")
     require(position == "end" or placement == "interval", f"Placement {placement} needs the class position 'end'.")
     require(words or placement == "interval", f"Placement {placement} moves the words that the control leaves out.")
     require(position != "middle" or len(attributes) > 1, "The class position 'middle' needs two attributes or more.")
@@ -79,7 +81,8 @@ def attribute_layout(
     anchors: Layout = [Anchor(word) for word in attributes]
     context = soft(CONTEXT, length)
     if placement == "release":
-        return _release_layout(attributes, blocks, context)
+        assert tokenizer
+        return _release_layout(attributes, blocks, context, tokenizer)
     if placement == "interval":
         pairs = [[*block, anchor] if words else block for block, anchor in zip(blocks, anchors)]
         cut = {"end": len(pairs), "middle": (len(pairs) + 1) // 2, "front": 0}[position]
@@ -97,10 +100,10 @@ def _named(before: Layout, after: Layout, words: str = "") -> Layout:
     return [*before, Text(name), *after, Text(".")] if after else [*before, Text(f"{name}.")]
 
 
-def _release_layout(attributes: list[str], blocks: list[Layout], context: Layout) -> Layout:
+def _release_layout(attributes: list[str], blocks: list[Layout], context: Layout, tokenizer: Tokenizer) -> Layout:
     """The release writes `X X word … X X name.`, then puts soft tokens where they would be if words were one token."""
     sentence = " ".join(f"{'X ' * len(block)}{word}" for block, word in zip(blocks, attributes))
-    layout: Layout = [Token(token) for token in tokenize(sentence + " X" * len(context))]
+    layout: Layout = [Token(token) for token in tokenizer(sentence + " X" * len(context), opens=True)]
     start = 0
     for block in [*blocks, context]:
         layout[start : start + len(block)] = block
@@ -108,29 +111,34 @@ def _release_layout(attributes: list[str], blocks: list[Layout], context: Layout
     return _named(layout, [])
 
 
-def fixed_tokens(segment: Text | Anchor | Token, name: str = "") -> tuple[int, ...]:
+def fixed_tokens(
+    segment: Text | Anchor | Token, tokenizer: Tokenizer, name: str = "", opens: bool = False
+) -> tuple[int, ...]:
+    """The tokens of a segment that is not learned, for the class `name`. `opens` says that it starts the prompt."""
     match segment:
         case Text(text):
-            return tokenize(text.replace("{}", name.replace("_", " ")))
+            return tokenizer(text.replace("{}", name.replace("_", " ")), opens)
         case Anchor(word):
-            return tokenize(word)
+            tokens = tokenizer(word, opens)
+            require(tokens, f"This backbone's tokenizer reads nothing in the attribute {word!r}. Use a word.")
+            return tokens
         case Token(token):
             return (token,)
 
 
-def name_tokens(name: str) -> tuple[int, ...]:
-    """What CLIP sees of a class name. Names with equal tokens are the same class to it."""
-    return fixed_tokens(Text("{}"), name)
+def describe(layout: Layout, tokenizer: Tokenizer | None = None) -> str:
+    """For example `[att1×2] habitat [ctx×2] {}.` Only a layout with bare tokens needs a `tokenizer`."""
 
+    def spelled(segment: Segment) -> str:
+        if isinstance(segment, Token):
+            assert tokenizer
+            return tokenizer.decode([segment.id])
+        return astuple(segment)[0]
 
-def describe(layout: Layout) -> str:
-    """For example `[att1×2] habitat [ctx×2] {}.`"""
-    parts = []
-    for block, run in groupby(layout, lambda segment: segment.block if isinstance(segment, Soft) else None):
-        if block:
-            parts.append(f"[{block}×{len(list(run))}]")
-        else:
-            parts += [tokenizer().decode([s.id]).strip() if isinstance(s, Token) else astuple(s)[0] for s in run]
+    parts: list[str] = []
+    for block, group in groupby(layout, lambda segment: segment.block if isinstance(segment, Soft) else None):
+        run = list(group)
+        parts += [f"[{block}×{len(run)}]"] if block else map(spelled, run)
     return " ".join(parts)
 
 

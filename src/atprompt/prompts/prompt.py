@@ -2,57 +2,37 @@
 
 from collections import Counter
 from collections.abc import Sequence
+from dataclasses import replace
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from atprompt.clip.backbone import Backbone, tokenize, tokenizer
-from atprompt.clip.text import PackedText
+from atprompt.backbones.adaptation import FROZEN, Adaptation, Tokens
+from atprompt.backbones.backbone import Backbone
+from atprompt.backbones.towers import Sentences
 from atprompt.errors import one_of, require
-from atprompt.prompts.layout import CONTEXT, Layout, Soft, Text, fixed_tokens, name_tokens
+from atprompt.prompts.layout import CONTEXT, Layout, Soft, Text, fixed_tokens
+from atprompt.prompts.names import Part, check_readable, find_classes, sentence
 
 DROPS = ["none", "partial", "full"]
-
-
-def find_classes(names: Sequence[str], known: Sequence[str]) -> list[int | None]:
-    """The index in `known` of each name, matched by tokens. Equal lists match in order, repeated names included."""
-    wanted, have = list(map(name_tokens, names)), list(map(name_tokens, known))
-    if wanted == have:
-        return list(range(len(known)))
-    first = {tokens: index for index, tokens in reversed(list(enumerate(have)))}
-    return [first.get(tokens) for tokens in wanted]
-
-
-def sentence(clip: Backbone, name: str, parts: Sequence[Text | tuple[int, ...]]) -> tuple[int, ...]:
-    """The tokens of one class's prompt, from start to end of text."""
-    tokens = [tokenizer().sot_token_id]
-    for part in parts:
-        tokens += fixed_tokens(part, name) if isinstance(part, Text) else part
-    tokens.append(tokenizer().eot_token_id)
-    require(
-        len(tokens) <= len(clip.positions),
-        f"The prompt of class {name!r} has {len(tokens)} tokens, and CLIP reads {len(clip.positions)}. "
-        "Shorten the name, or use fewer soft tokens or attributes.",
-    )
-    return tuple(tokens)
-
-
-@torch.no_grad()
-def template_features(clip: Backbone, template: str, classes: Sequence[str]) -> Tensor:
-    """Frozen CLIP's un-normalised features (classes, features) of `template`, filled with each name."""
-    packed = PackedText(clip, [sentence(clip, name, [Text(template)]) for name in classes])
-    return packed(clip.embeddings.new_zeros(1, 0, clip.width))[0]
+CONTEXT_DEVIATION, ATTRIBUTE_DEVIATION = 0.02, 0.01  # of the random starts
 
 
 class Prompt(nn.Module):
-    """Learns the soft blocks of one or several layouts: class tokens from N(0.02), attribute tokens from N(0.01).
+    """Learns the soft blocks of one or several layouts.
 
-    - `phrase` starts the class tokens from its embeddings instead.
-    - `specific` gives each of the `classes` its own class tokens.
-    - With `depth` J, the class tokens' states are replaced before blocks 1…J−1. `drop` replaces the attributes'
-      soft tokens too ("partial"), or resets their words as well ("full"). `misplace` shifts where the deep class
-      tokens land, as ATPrompt's release does when the soft lengths differ.
+    The text tower reads them from one table: every block's tokens, and then the fixed tokens that deep prompts may
+    address.
+
+    Args:
+        classes: The names that it is trained on. It encodes any others too.
+        phrase: Start the class tokens from this phrase's embeddings, and not at random.
+        specific: Give each of `classes` class tokens of its own.
+        depth: With depth J, the class tokens' states are replaced before blocks 1 to J − 1.
+        drop: "partial" replaces the attributes' soft tokens too, and "full" also resets their words.
+        misplace: Shifts where the deep class tokens land, as ATPrompt's release does when the soft lengths differ.
+        inserted: The number of tokens that the adaptations given to `forward` insert.
     """
 
     def __init__(
@@ -65,92 +45,118 @@ class Prompt(nn.Module):
         depth: int = 1,
         drop: str = "none",
         misplace: int = 0,
+        inserted: int = 0,
     ) -> None:
         super().__init__()
-        self.clip, self.layouts, self.classes, self.specific = clip, layouts, list(classes), specific
-        require(1 <= depth <= len(clip.text), f"The text prompt depth must be 1 to {len(clip.text)}, not {depth}.")
+        self.clip, self.layouts, self.classes = clip, layouts, list(classes)
+        self.specific, self.inserted, self.resets_words = specific, inserted, drop == "full"
         one_of("attribute drop", drop, DROPS)
         require(depth > 1 or drop == "none", "TRAINER.ATPROMPT.DROP needs deep prompts. Use ATPMaPLe or ATPPromptSRC.")
+        if depth > 1:
+            clip.text.check_depth(depth)
 
         self.lengths = Counter(s.block for layout in layouts for s in layout if isinstance(s, Soft))
         self.blocks, self.deep = nn.ParameterDict(), nn.ParameterDict()
+        self._draw_tokens(depth, deep_attributes=drop != "none")
+        if phrase:
+            tokens = clip.tokenizer(phrase, opens=layouts[0][0] == Soft(CONTEXT, 0))
+            self.blocks[CONTEXT] = clip.text.embed(tokens[: self.lengths[CONTEXT]])
+
+        self.starts: dict[str, int] = {}  # each block's first row in the table
+        self.soft_rows = 0
+        for block, learned in self.blocks.items():
+            self.starts[block] = self.soft_rows
+            self.soft_rows += learned.numel() // clip.text.width
+        addressed: list[int] = []
+        self.parts = [self._parts(layout, addressed if depth > 1 else None) for layout in layouts]
+        self.fixed = clip.text.embed(addressed).to(clip.device)
+
+        self.deep_rows = [row for block in self.deep for row in self._landing(block, misplace)]
+        if self.resets_words:
+            self.deep_rows += range(self.soft_rows, self.soft_rows + len(addressed))
+        self._trained = self._prepare(classes) if classes else None
+        self._other: tuple[list[str], Sentences] | None = None
+
+    def _draw_tokens(self, depth: int, deep_attributes: bool) -> None:
+        width = self.clip.text.width
         for block, length in self.lengths.items():
             is_context = block.endswith(CONTEXT)
-            shape = (len(classes), length) if specific and is_context else (length,)
-            self.blocks[block] = torch.randn(*shape, clip.width) * (0.02 if is_context else 0.01)
-            if depth > 1 and (is_context or drop != "none"):
-                self.deep[block] = torch.randn(depth - 1, length, clip.width) * (0.02 if is_context else 0.01)
-        if phrase:
-            self.blocks[CONTEXT] = clip.embeddings[list(tokenize(phrase))[: self.lengths[CONTEXT]]].cpu()
+            deviation = CONTEXT_DEVIATION if is_context else ATTRIBUTE_DEVIATION
+            shape = (len(self.classes), length) if self.specific and is_context else (length,)
+            self.blocks[block] = torch.randn(*shape, width) * deviation
+            if depth > 1 and (is_context or deep_attributes):
+                self.deep[block] = torch.randn(depth - 1, length, width) * deviation
 
-        # The table holds every block, then the fixed tokens that deep prompts may address.
-        self.starts, row = {}, 0
-        for block, tokens in self.blocks.items():
-            self.starts[block], row = row, row + tokens.numel() // clip.width
-        fixed: list[int] = []
-        self.rows: list[list[Text | tuple[int, ...]]] = [[] for _ in layouts]
-        for layout, rows in zip(layouts, self.rows):
-            for segment in layout:
-                if isinstance(segment, Text):
-                    rows.append(segment)
-                elif isinstance(segment, Soft):
-                    rows.append((~(self.starts[segment.block] + segment.index),))
-                elif depth == 1:
-                    rows.append(fixed_tokens(segment))
-                else:
-                    rows.append(tuple(~(row + len(fixed) + i) for i in range(len(fixed_tokens(segment)))))
-                    fixed += fixed_tokens(segment)
-        self.fixed = clip.embeddings[fixed]
-
-        self.resets_words = drop == "full"
-        self.deep_rows = [row for block in self.deep for row in self._landing(block, misplace)]
-        self.deep_rows += range(row, row + len(fixed)) if self.resets_words else []
-        self._trained = self._pack(classes) if classes else None
-        self._other: tuple[list[str], PackedText] | None = None
+    def _parts(self, layout: Layout, addressed: list[int] | None) -> list[Part]:
+        """Each segment as the text tower is to get it. With `addressed`, fixed tokens go there and into the table."""
+        parts: list[Part] = []
+        for segment in layout:
+            if isinstance(segment, Text):
+                parts.append(segment)
+            elif isinstance(segment, Soft):
+                parts.append((~(self.starts[segment.block] + segment.index),))
+            elif addressed is None:
+                parts.append(fixed_tokens(segment, self.clip.tokenizer, opens=not parts))
+            else:
+                first = self.soft_rows + len(addressed)
+                addressed += fixed_tokens(segment, self.clip.tokenizer, opens=not parts)
+                parts.append(tuple(~row for row in range(first, self.soft_rows + len(addressed))))
+        return parts
 
     def _landing(self, block: str, misplace: int) -> list[int]:
         """The table rows that a block's deep tokens overwrite."""
-        own = [i for i, s in enumerate(self.layouts[0]) if isinstance(s, Soft) and s.block == block]
-        parts = [self.rows[0][min(i + misplace, len(self.rows[0]) - 1)] for i in own]
-        rows = [~part[0] for part in parts if not isinstance(part, Text)]
-        require(len(rows) == len(own), "The release's deep prompts would overwrite the class name at these lengths.")
+        places = [i for i, s in enumerate(self.layouts[0]) if isinstance(s, Soft) and s.block == block]
+        landings = [self.parts[0][min(place + misplace, len(self.parts[0]) - 1)] for place in places]
+        rows = [~part[0] for part in landings if not isinstance(part, Text)]
+        require(len(rows) == len(places), "The release's deep prompts would overwrite the class name at these lengths.")
         return rows
 
-    def _pack(self, classes: Sequence[str]) -> PackedText:
-        if not self.specific:
-            sequences = [sentence(self.clip, name, rows) for rows in self.rows for name in classes]
-            return PackedText(self.clip, sequences, self.deep_rows)
-        sequences = []
-        for name, index in zip(classes, find_classes(classes, self.classes)):
-            require(index is not None, f"Class-specific context has no tokens for {name!r}. Train without CSC.")
-            first = self.starts[CONTEXT] + (index or 0) * self.lengths[CONTEXT]
-            parts = [
-                (~(first + s.index),) if isinstance(s, Soft) and s.block == CONTEXT else part
-                for s, part in zip(self.layouts[0], self.rows[0])
-            ]
-            sequences.append(sentence(self.clip, name, parts))
-        return PackedText(self.clip, sequences)
+    def _prepare(self, classes: Sequence[str]) -> Sentences:
+        tokenizer = self.clip.tokenizer
+        check_readable(tokenizer, classes)
+        if self.specific:
+            indices = find_classes(classes, self.classes)
+            sequences = [sentence(tokenizer, name, self._own_parts(name, i)) for name, i in zip(classes, indices)]
+        else:
+            sequences = [sentence(tokenizer, name, parts) for parts in self.parts for name in classes]
+        return self.clip.text.prepare(sequences, self.deep_rows, self.inserted)
 
-    def packed(self, classes: Sequence[str]) -> PackedText:
+    def _own_parts(self, name: str, index: int | None) -> list[Part]:
+        """With the class-specific tokens of trained class `index`."""
+        require(index is not None, f"Class-specific context has no tokens for {name!r}. Train without CSC.")
+        first = self.starts[CONTEXT] + (index or 0) * self.lengths[CONTEXT]
+        return [
+            (~(first + segment.index),) if isinstance(segment, Soft) and segment.block == CONTEXT else part
+            for segment, part in zip(self.layouts[0], self.parts[0])
+        ]
+
+    def sentences(self, classes: Sequence[str]) -> Sentences:
+        """The prompts of `classes`, arranged for the text tower. The trained and the latest ones are kept."""
         if self._trained and list(classes) == self.classes:
             return self._trained
         if not self._other or self._other[0] != list(classes):
-            self._other = list(classes), self._pack(classes)
+            self._other = list(classes), self._prepare(classes)
         return self._other[1]
 
-    def forward(self, classes: Sequence[str], shift: Tensor | None = None) -> Tensor:
-        """Un-normalised features (layouts × classes, features), or one such set per row of `shift` (G, width).
+    def forward(self, classes: Sequence[str], shift: Tensor | None = None, adaptation: Adaptation = FROZEN) -> Tensor:
+        """Un-normalised features (layouts × classes, features).
 
-        A row of `shift` is added to every class soft token.
+        Args:
+            shift: (sets, width). Each row is added to every class soft token, and gives a set of features of its own.
+            adaptation: Further changes to the text tower.
         """
-        table = torch.cat([*(tokens.view(-1, self.clip.width) for tokens in self.blocks.values()), self.fixed])[None]
+        width = self.clip.text.width
+        table = torch.cat([*(tokens.view(-1, width) for tokens in self.blocks.values()), self.fixed])[None]
         if shift is not None:
-            start, length = self.starts[CONTEXT], self.lengths[CONTEXT]
-            table = table + F.pad(shift[:, None].expand(-1, length, -1), (0, 0, start, table.shape[1] - start - length))
+            before, length = self.starts[CONTEXT], self.lengths[CONTEXT]
+            after = table.shape[1] - before - length
+            table = table + F.pad(shift[:, None].expand(-1, length, -1), (0, 0, before, after))
         deep = list(self.deep.values())
         if self.resets_words:
             deep.append(self.fixed.expand(len(deep[0]), -1, -1))
-        features = self.packed(classes)(table, torch.cat(deep, 1) if deep else None)
+        if deep:
+            adaptation = replace(adaptation, replaced=Tokens(torch.cat(deep, 1), first=1))
+        features = self.sentences(classes)(table, adaptation)
         return features.squeeze(0) if shift is None else features
 
     def context_by_block(self) -> Tensor:

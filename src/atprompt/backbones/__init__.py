@@ -1,0 +1,1 @@
+"""Frozen towers behind one interface. Nothing outside this package reads a weight."""

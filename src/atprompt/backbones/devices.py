@@ -1,0 +1,84 @@
+"""Which device runs the towers, how much memory it has, and in which precision they run there."""
+
+import os
+import re
+from dataclasses import dataclass
+from functools import cache
+from typing import Self
+
+import torch
+
+from atprompt.errors import one_of, require
+from atprompt.machine import host_memory, usable_cores
+
+GIB = 2**30
+PRECISIONS = ("fp16", "amp", "fp32")  # our fp16 is mixed precision already, so amp means the same
+
+
+@dataclass(frozen=True)
+class Precision:
+    """The types in which each tower multiplies. Trained tensors and results are always fp32."""
+
+    text: torch.dtype = torch.float32
+    image: torch.dtype = torch.float32
+
+    @classmethod
+    def named(cls, name: str, device: torch.device) -> Self:
+        """A GPU runs both towers in fp16. A CPU runs text in fp32, and images in bf16 where it has that natively."""
+        if one_of("precision", name, PRECISIONS) == "fp32":
+            return cls()
+        if device.type == "cuda":
+            return cls(torch.float16, torch.float16)
+        return cls(image=torch.bfloat16) if torch.cpu.get_capabilities().get("avx512_bf16") else cls()
+
+    @property
+    def needs_loss_scale(self) -> bool:
+        """Whether gradients pass through fp16, in which small ones vanish."""
+        return torch.float16 in (self.text, self.image)
+
+
+def pick_device(use_cuda: bool = True) -> torch.device:
+    """The current GPU, however many are visible, or else the CPU."""
+    _limit_threads()
+    if not (use_cuda and torch.cuda.is_available()):
+        return torch.device("cpu")
+    device = torch.device("cuda", torch.cuda.current_device())
+    _check_kernels(device)
+    return device
+
+
+@cache
+def _limit_threads() -> None:
+    """PyTorch counts the machine's cores, of which a batch job or `taskset` may allow only some."""
+    if "OMP_NUM_THREADS" not in os.environ and torch.get_num_threads() > usable_cores():
+        torch.set_num_threads(usable_cores())
+
+
+def _check_kernels(device: torch.device) -> None:
+    """A build runs on a GPU if it has machine code of the same major version, or PTX, that is not newer."""
+    builds = re.findall(r"(sm|compute)_(\d+)(\d)", " ".join(torch.cuda.get_arch_list()))
+    if torch.version.hip or not builds:
+        return
+    major, minor = torch.cuda.get_device_capability(device)
+    require(
+        any(
+            (int(built_major), int(built_minor)) <= (major, minor) and (kind == "compute" or int(built_major) == major)
+            for kind, built_major, built_minor in builds
+        ),
+        f"This PyTorch has no kernels for the {torch.cuda.get_device_name(device)} (sm_{major}{minor}). "
+        "Install a build that has: for a V100 or P100, the CUDA 12.6 build of PyTorch 2.14 or earlier, "
+        "from https://download.pytorch.org/whl/cu126. Or hide the GPU with CUDA_VISIBLE_DEVICES=''.",
+    )
+
+
+@cache
+def memory(device: torch.device) -> int:
+    """The bytes that chunk sizes and caches are planned around.
+
+    On a CPU it stops at 8 GiB: larger chunks are no faster, and equal chunks keep results equal between machines.
+    """
+    if device.type != "cuda":
+        return min(host_memory() // 2, 8 * GIB)
+    free, total = torch.cuda.mem_get_info(device)
+    allowed = total * torch.cuda.get_per_process_memory_fraction(device)
+    return int(min(free + torch.cuda.memory_reserved(device), allowed))

@@ -1,1 +1,0 @@
-"""Frozen CLIP: its weights, its two towers, and the kernels that speed them up."""

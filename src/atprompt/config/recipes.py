@@ -1,0 +1,36 @@
+"""The authors' settings for a trainer, dataset and protocol, from the rules of `configs/settings.yaml`."""
+
+from collections.abc import Collection, Mapping
+from functools import cache
+from typing import Any
+
+from atprompt.config.reading import PACKAGED, read_yaml
+
+
+@cache
+def _table() -> dict[str, Any]:
+    return read_yaml(PACKAGED / "settings.yaml")
+
+
+def transfer_source() -> str:
+    """The dataset that the papers' transfer protocols train on."""
+    return _table()["transfer_source"]
+
+
+def recipe(facts: Mapping[str, Collection[Any]], short_names: Mapping[str, str]) -> dict[str, Any]:
+    """The settings of the rules that apply, later ones winning.
+
+    Args:
+        facts: What is true of the run, such as `{"dataset": ["EuroSAT"]}`. A rule's condition needs one of them.
+        short_names: The keys that the table's `length`, `init` and `position` stand for.
+    """
+    names = _table()["names"] | dict(short_names)
+    settings: dict[str, Any] = {}
+    for rule in _table()["rules"]:
+        if all(_meets(facts[fact], wanted) for fact, wanted in rule.get("when", {}).items()):
+            settings |= {names.get(key, key): value for key, value in rule.items() if key != "when"}
+    return settings
+
+
+def _meets(true: Collection[Any], wanted: Any) -> bool:
+    return bool(set(true) & set(wanted if isinstance(wanted, list) else [wanted]))

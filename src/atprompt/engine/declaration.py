@@ -1,0 +1,63 @@
+"""What a trainer declares about itself. It is all that configuring, planning and loading need to know of one."""
+
+from pathlib import Path
+from typing import Any, ClassVar
+
+from yacs.config import CfgNode
+
+from atprompt import host
+from atprompt.config.options import Option
+from atprompt.config.shared import ANCHORING
+from atprompt.engine.method import Method
+from atprompt.host.catalogue import Catalogue
+
+
+class Declaration:
+    """The class attributes and class methods of a `Trainer`.
+
+    Attributes:
+        method: The module that it trains.
+        anchored: True switches the method to ATPrompt's layout.
+        learns: Whether it makes a model from training images.
+        takes_steps: Whether it does so with an optimiser. If not, it does it all in `finish_model`.
+        recipe: The name of a trainer whose automatic settings it takes, in place of the general ones.
+    """
+
+    method: ClassVar[type[Method]] = Method
+    anchored: ClassVar[bool] = False
+    learns: ClassVar[bool] = True
+    takes_steps: ClassVar[bool] = True
+    recipe: ClassVar[str] = ""
+
+    @classmethod
+    def own_options(cls) -> dict[str, Option]:
+        """The keys under TRAINER that it reads."""
+        declared = {
+            f"TRAINER.{group}.{name}": Option.of(option)
+            for group, options in cls.method.keys.items()
+            for name, option in options.items()
+        }
+        return declared | (ANCHORING if cls.anchored else {})
+
+    @classmethod
+    def unread_keys(cls) -> tuple[str, ...]:
+        """The beginnings of the shared keys that have no effect on it."""
+        steps = ("OPTIM.", "DATALOADER.TRAIN_X.BATCH_SIZE", "TEST.FINAL_MODEL", "TRAIN.CHECKPOINT_FREQ")
+        return () if cls.learns and cls.takes_steps else steps
+
+    @classmethod
+    def lineage(cls) -> list[str]:
+        """The names by which the rules of `configs/settings.yaml` apply to it."""
+        return [base.__name__ for base in cls.__mro__] + (TRAINERS[cls.recipe].lineage() if cls.recipe else [])
+
+    @classmethod
+    def choose_settings(cls, cfg: CfgNode) -> None:
+        """Set automatic keys that depend on what else the user set, before the recipe fills the others."""
+
+    @classmethod
+    def transfer_settings(cls, source: Path) -> dict[str, Any]:
+        """For a method that trains again on each target of a transfer: what it takes from the source's run."""
+        return {}
+
+
+TRAINERS: Catalogue[Declaration] = Catalogue("trainer", "atprompt.trainers", host.TRAINER_REGISTRY)

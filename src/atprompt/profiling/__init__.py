@@ -1,1 +1,0 @@
-"""AAPL's augmentation profiling: how well meta tokens cluster by augmentation."""

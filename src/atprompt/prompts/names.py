@@ -1,0 +1,59 @@
+"""Class names as text towers read them."""
+
+import re
+import unicodedata
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from atprompt.backbones.backbone import Backbone
+from atprompt.backbones.tokenizers import Tokenizer
+from atprompt.errors import UserError, require
+from atprompt.prompts.layout import Text, fixed_tokens
+
+Part = Text | tuple[int, ...]  # of a prompt: words around the class name, or tokens that are the same for all classes
+
+
+def _spelling(name: str) -> tuple[str, ...]:
+    """A name's words, digits and signs, whatever their case and the spaces or underscores between them."""
+    text = unicodedata.normalize("NFC", name).lower().replace("_", " ")
+    return tuple(re.findall(r"[^\W\d]+|\d|[^\w\s]+", text))
+
+
+def find_classes(names: Sequence[str], known: Sequence[str]) -> list[int | None]:
+    """The index in `known` of each name, or None. Equal lists match in order, repeated names included."""
+    wanted, have = list(map(_spelling, names)), list(map(_spelling, known))
+    if wanted == have:
+        return list(range(len(known)))
+    first = {spelling: index for index, spelling in reversed(list(enumerate(have)))}
+    return [first.get(spelling) for spelling in wanted]
+
+
+def check_readable(tokenizer: Tokenizer, names: Sequence[str]) -> None:
+    """Refuse different names that the tokenizer makes the same, as SigLIP's does C++ and C#: they could only tie."""
+    seen: dict[tuple[int, ...], str] = {}
+    for name in names:
+        twin = seen.setdefault(fixed_tokens(Text("{}"), tokenizer, name), name)
+        if twin != name and _spelling(twin) != _spelling(name):
+            raise UserError(f"The classes {twin!r} and {name!r} read the same to this backbone. Rename one in words.")
+
+
+def sentence(tokenizer: Tokenizer, name: str, parts: Sequence[Part]) -> tuple[int, ...]:
+    """The tokens of one class's prompt, without start or end of text."""
+    tokens: tuple[int, ...] = ()
+    for part in parts:
+        tokens += fixed_tokens(part, tokenizer, name, opens=not tokens) if isinstance(part, Text) else part
+    framed = len(tokens) + tokenizer.length - tokenizer.room
+    require(
+        framed <= tokenizer.length,
+        f"The prompt of class {name!r} has {framed} tokens, and this backbone reads {tokenizer.length}. "
+        "Shorten the name, or use fewer soft tokens or attributes.",
+    )
+    return tokens
+
+
+@torch.no_grad()
+def template_features(clip: Backbone, template: str, classes: Sequence[str]) -> Tensor:
+    """The frozen text tower's un-normalised features (classes, features) of `template`, filled with each name."""
+    return clip.text.encode([sentence(clip.tokenizer, name, [Text(template)]) for name in classes])
