@@ -155,6 +155,7 @@ rules:
   - {when: {trainer: AttributeSearch, dataset: ImageFolder}, DATASET.SUBSAMPLE_CLASSES: all}
 
   # Ours.
+  - {when: {trainer: Blend}, epochs: 0}
   - {when: {trainer: ATPBlend}, length: 2, epochs: 20}
 
   - when: {dataset: Digits}

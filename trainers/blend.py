@@ -1,13 +1,17 @@
-"""ATPBlend, our own method and the default of `fit`. It is in neither paper.
+"""Blend, our own method and the default of `fit`. It is in no paper; docs/head.md describes its head.
 
 Learned prompts make unseen classes worse than no training at all, so here training speaks only about what it saw:
 
-- Trained classes are ranked by an ATPKgCoOp prompt plus a closed-form Gaussian discriminant (Wang et al., 2024).
-- Unseen classes are ranked by zero-shot CLIP, unchanged.
-- When both kinds compete, zero-shot CLIP decides how much probability each group gets.
+- Trained classes are ranked by a closed-form head on frozen features, which corrects a prior from the class names.
+- Unseen classes are ranked by the zero-shot backbone, unchanged.
+- When both kinds compete, the zero-shot backbone decides how much probability each group gets.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import islice
+from typing import Any, ClassVar
 
 import numpy as np
 import torch
@@ -15,131 +19,260 @@ from torch import Tensor
 from torch.nn import functional as F
 from yacs.config import CfgNode
 
+from atprompt import ridge
+from atprompt.backbones import sources
+from atprompt.backbones.backbone import Backbone, load_backbone
 from atprompt.config.options import Option
-from atprompt.config.tree import is_auto
-from atprompt.console import progress
-from atprompt.engine.feed import rebatch
-from atprompt.engine.method import Batch, Scorer, unit
+from atprompt.console import progress, say
+from atprompt.data.copies import copy_groups
+from atprompt.data.items import Item
+from atprompt.engine.feed import Feed
+from atprompt.engine.identity import data_digest
+from atprompt.engine.method import PRECISION_KEYS, Method, Scorer, unit
 from atprompt.engine.trainer import Trainer
 from atprompt.errors import require
-from atprompt.images.crops import mix
-from atprompt.images.views import upload
-from atprompt.prompts.names import find_classes, template_features
+from atprompt.images.features import FrozenEncoder, JointEncoder
+from atprompt.images.loaded import Loaded
+from atprompt.images.reading import UnreadableImage, refuse_unreadable
+from atprompt.images.views import Views
+from atprompt.prompts.layout import Layout, Text
+from atprompt.prompts.names import check_readable, find_classes, stored_template_features
+from atprompt.runs.state import State
 
-from .kgcoop import GuidedContext
-
-MAX_BATCH = 2048
-ENOUGH_SHOTS = 16
-
-
-def discriminant(features: Tensor, labels: Tensor, shots: Tensor) -> tuple[Tensor, Tensor]:
-    """Weight and bias of the classifier for equally likely Gaussians with one shrunk covariance.
-
-    `shots` are each class's distinct images. The mean of a few lies off centre, which would count against its class
-    by half the expected squared distance, so the bias gives that back.
-    """
-    features, labels, size = features.cpu(), labels.cpu(), features.shape[1]
-    means = torch.zeros(len(shots), size).index_add(0, labels, features) / labels.bincount()[:, None]
-    centred = features - means[labels]
-    covariance = (centred.T @ centred).double() / len(features)
-    ridge = (covariance.trace() / (len(features) - 1)).clamp(min=1e-6)
-    precision = torch.linalg.inv(covariance + ridge * torch.eye(size))
-    middle = means.double().mean(0)  # measured from here, logits stay small; no probability changes
-    weight = (means - middle) @ precision
-    bias = -0.5 * (weight * (means + middle)).sum(1) + 0.5 * (precision * covariance).sum() / shots
-    return weight.float(), (bias - bias.mean()).float()
+ROWS_AT_ONCE = 2048
+HEAD_KEYS = {
+    "TOWERS": Option([], "further image towers, whose features join the backbone's", names_weights=True),
+    "SELF_TRAIN": Option(True, "also learn from those of your own images that have no label"),
+}
 
 
-class Blend(GuidedContext):
-    keys = {
-        **GuidedContext.keys,
-        "BLEND": {
-            "VIEWS": Option(4, "crops of each image, encoded once and reused in every epoch", above=0),
-            "STEPS": Option(25, "in an epoch, at most", above=0),
-            "MAX_BATCH": Option(
-                -1, "what the batch grows to on large sets; by default 2048, or a batch size that you set", above=0
-            ),
-            "HEAD_WEIGHT": Option(0.5, "at 16 shots or more; it falls to 0 at one, where a head does harm", at_least=0),
-        },
-    }
+@dataclass(frozen=True)
+class FittedHead(State):
+    head: dict[str, Tensor]  # a `ridge.Head`; or, from format 1, the `weight` and `bias` of a linear one
+    text: dict[str, Tensor]  # "zero-shot" and "prior": normalised features of the trained classes, if there is text
+    towers: list[str]  # the fingerprints of the further towers
+
+    @cached_property
+    def module(self) -> ridge.Head:
+        return ridge.Head(self.head)
+
+
+def pooled_blocks(clip: Backbone) -> tuple[int, ...]:
+    blocks = {round(share * clip.image.poolable) - 1 for share in ridge.DEPTHS}
+    return tuple(sorted(blocks - {-1}))
+
+
+class RidgeHead(Method):
+    """The head, on the zero-shot prior. A row of `encode` holds each tower's final feature and pooled states."""
+
+    keys = {"COOP": PRECISION_KEYS, "BLEND": HEAD_KEYS}
+    state_type = FittedHead
+    state: FittedHead | None
+
+    @classmethod
+    def make_layout(cls, cfg: CfgNode, anchored: bool) -> Layout:
+        if anchored:
+            return super().make_layout(cfg, anchored)
+        return [] if sources.locate(cfg.MODEL.BACKBONE.NAME).is_timm else [Text(cfg.DATASET.TEMPLATE)]
 
     def build(self) -> None:
-        super().build()
-        self.register_buffer("head_weight", torch.zeros(len(self.classes), self.clip.features))
-        self.register_buffer("head_bias", torch.zeros(len(self.classes)))
+        self.towers = [
+            load_backbone(name, self.clip.device, self.clip.precision) for name in self.cfg.TRAINER.BLEND.TOWERS
+        ]
+        main = FrozenEncoder(self.clip, self.preprocess, pooled_blocks(self.clip))
+        self.encoder = JointEncoder.of(main, [(tower, pooled_blocks(tower)) for tower in self.towers])
 
-    def groups(self, classes: Sequence[str]) -> tuple[list[int], list[int], list[int]]:
-        """Which of `classes` are trained, which are unseen, and the trained ones' rows of the head."""
-        rows = find_classes(classes, self.classes)
-        trained, unseen = ([i for i, row in enumerate(rows) if (row is None) == absent] for absent in (False, True))
-        return trained, unseen, [row for row in rows if row is not None]
+    # Features
 
-    def zero_shot(self, classes: Sequence[str]) -> Tensor:
-        return self.clip.scale * unit(template_features(self.clip, self.cfg.DATASET.TEMPLATE, classes))
+    def encode(self, pixels: Tensor) -> Tensor:
+        return self.encoder.of_pixels(pixels)
 
-    def class_weights(self, classes: Sequence[str]) -> tuple[Tensor, Tensor]:
-        trained, unseen, rows = self.groups(classes)
+    def encode_views(self, views: Views | Loaded, store: bool = True) -> Tensor:
+        return self.encoder.by_image(views) if store else self.encoder.fresh(views)
+
+    def plain_features(self, images: Tensor) -> Tensor:
+        return images[:, : self.clip.features]
+
+    def by_tower(self, images: Tensor) -> ridge.Features:
+        """The rows of `encode`, as the head takes them."""
+        parts = iter(images.split(self.encoder.sizes, 1))
+        return [list(islice(parts, len(encoder.sizes))) for encoder in self.encoder.parts]
+
+    def embedding(self, images: Tensor) -> Tensor:
+        return unit(torch.cat([unit(final) for final, *_ in self.by_tower(images)], 1))
+
+    def zero_shot_text(self, classes: Sequence[str]) -> Tensor:
+        if self.state and "zero-shot" in self.state.text and list(classes) == self.classes:
+            return self.state.text["zero-shot"]
+        return unit(stored_template_features(self.clip, self.cfg.DATASET.TEMPLATE, classes))
+
+    def text(self, classes: Sequence[str]) -> Tensor:
+        """The prior's class features."""
+        return self.zero_shot_text(classes)
+
+    # Scores
+
+    def fitted_head(self) -> ridge.Head | None:
+        """None before the head is fitted, and for a model of format 1."""
+        if not self.state or "weight" in self.state.head:
+            return None
         require(
-            not (trained and unseen),
-            "A mix of trained and unseen classes is not linear. Export ONNX, or one kind alone.",
+            self.state.towers == [tower.fingerprint for tower in self.towers],
+            f"The weights of {', '.join(self.cfg.TRAINER.BLEND.TOWERS)} are not those that this model was fitted on.",
         )
-        if unseen:
-            return self.zero_shot(classes), self.get_buffer("head_bias").new_zeros(len(classes))
-        text, _ = super().class_weights(classes)
-        return text + self.get_buffer("head_weight")[rows], self.get_buffer("head_bias")[rows]
+        return self.state.module
 
-    def scorer(self, classes: Sequence[str]) -> Scorer:
-        trained, unseen, _ = self.groups(classes)
-        if not (trained and unseen):
-            return super().scorer(classes)
-        ordered = [classes[i] for i in trained + unseen]
-        within = [super(Blend, self).scorer([classes[i] for i in group]) for group in (trained, unseen)]
-        judge = self.zero_shot(ordered)
-        back = torch.tensor(trained + unseen, device=judge.device).argsort()
+    def unknown(self, images: Tensor) -> Tensor:
+        head = self.fitted_head()
+        return head.unknown(self.by_tower(images)) if head else super().unknown(images)
+
+    def _linear_weights(self, rows: list[int]) -> tuple[Tensor, Tensor]:
+        """Of trained classes, without a ridge head: the prior's, plus a linear head's if there is one."""
+        weight, bias = super().class_weights([self.classes[row] for row in rows])
+        if self.state:
+            return weight + self.state.head["weight"][rows], bias + self.state.head["bias"][rows]
+        return weight, bias
+
+    def _trained_scorer(self, rows: list[int]) -> Scorer:
+        head = self.fitted_head()
+        if not (head and self.state):
+            weight, bias = self._linear_weights(rows)
+            return lambda images: F.linear(unit(self.plain_features(images)), weight, bias)
+        text, chosen = self.state.text.get("prior"), torch.tensor(rows, device=self.clip.device)
 
         def score(images: Tensor) -> Tensor:
-            shares = F.linear(unit(images), judge).split([len(trained), len(unseen)], 1)
-            logits = [
-                rank(images).log_softmax(1) + share.logsumexp(1, keepdim=True) for rank, share in zip(within, shares)
-            ]
-            return torch.cat(logits, 1).index_select(1, back)
+            prior = None if text is None else self.logits(self.plain_features(images), text)
+            return head(self.by_tower(images), prior, chosen)
 
         return score
 
+    def _zero_shot_scorer(self, classes: Sequence[str]) -> Scorer:
+        text = self.zero_shot_text(classes)
+        return lambda images: self.logits(self.plain_features(images), text)
 
-class ATPBlend(Trainer):
-    method = Blend
-    anchored = True
+    def scorer(self, classes: Sequence[str]) -> Scorer:
+        rows = find_classes(classes, self.classes)
+        trained = [place for place, row in enumerate(rows) if row is not None]
+        unseen = [place for place, row in enumerate(rows) if row is None]
+        trained_rows = [row for row in rows if row is not None]
+        if not unseen:
+            return self._trained_scorer(trained_rows)
+        check_readable(self.clip.tokenizer, [classes[place] for place in unseen])
+        if not trained:
+            return self._zero_shot_scorer(classes)
+        rank_trained = self._trained_scorer(trained_rows)
+        zero_shot = self._zero_shot_scorer([classes[place] for place in trained + unseen])
+        given_order = torch.tensor(trained + unseen, device=self.clip.device).argsort()
+
+        def score(images: Tensor) -> Tensor:
+            of_trained, of_unseen = zero_shot(images).split([len(trained), len(unseen)], 1)
+            shared_out = rank_trained(images).log_softmax(1) + of_trained.logsumexp(1, keepdim=True)
+            return torch.cat([shared_out, of_unseen], 1).index_select(1, given_order)
+
+        return score
+
+    def class_weights(self, classes: Sequence[str]) -> tuple[Tensor, Tensor]:
+        rows = [row for row in find_classes(classes, self.classes) if row is not None]
+        if not rows:
+            weight = self.clip.scale * self.zero_shot_text(classes)
+            return weight, weight.new_full((len(weight),), self.clip.bias)
+        require(
+            not self.fitted_head(),
+            "This head reads states from inside the towers, so its trained classes have no plain weights. "
+            "Export ONNX, or fit with --trainer ATPKgCoOp.",
+        )
+        require(len(rows) == len(classes), "A mix of trained and unseen classes is not linear. Export ONNX.")
+        return self._linear_weights(rows)
+
+
+class Blend(Trainer):
+    """After `train`, `fitted` has the head's cross-validation, and `zero_shot` the backbone's guess at each image."""
+
+    method: ClassVar[type[RidgeHead]] = RidgeHead
+    takes_steps = False
     draws_own_views = True
+    model: RidgeHead
+    fitted: ridge.Fit
+    zero_shot: Tensor | None
 
     @classmethod
     def choose_settings(cls, cfg: CfgNode) -> None:
-        batch, options = cfg.DATALOADER.TRAIN_X.BATCH_SIZE, cfg.TRAINER.BLEND
-        if is_auto(options.MAX_BATCH):
-            options.MAX_BATCH = MAX_BATCH if is_auto(batch) else batch
+        cfg.TRAINER.BLEND.TOWERS = [sources.absolute(name) for name in cfg.TRAINER.BLEND.TOWERS]
 
-    def prepare(self) -> None:
-        """Encode the budget of views, and fit the head to them."""
-        feed, options = self.feeds["train"], self.cfg.TRAINER.BLEND
-        chunks = [views for epoch in range(options.VIEWS) for views in feed.epoch(epoch, len(feed))]
-        parts = []
-        with progress("Encoding", options.VIEWS * len(feed), unit="view") as bar:
-            for views in chunks:
-                parts.append(self.model.frozen.by_batch(views))
+    @classmethod
+    def unread_keys(cls) -> tuple[str, ...]:
+        return super().unread_keys() + (() if cls.takes_steps else ("INPUT.RRCROP_SCALE",))
+
+    @cached_property
+    def pile(self) -> Feed | None:
+        """The unlabelled images, without copies of labelled ones: a test image must not shape the model."""
+        paths = getattr(self.dataset, "unlabelled", [])
+        if not (paths and self.cfg.TRAINER.BLEND.SELF_TRAIN and self.cfg.DATASET.SUBSAMPLE_CLASSES == "all"):
+            return None
+        labelled = [item.impath for feed in self.feeds.values() for item in feed.items]
+        originals = copy_groups(labelled + paths)[len(labelled) :]
+        items = [Item(path, 0, "") for path, original in zip(paths, originals) if original >= len(labelled)]
+        return self.data.feed(items) if items else None
+
+    def fingerprints(self) -> dict[str, str]:
+        found = super().fingerprints() | {
+            f"weights of tower {n}": t.fingerprint for n, t in enumerate(self.model.towers, 2)
+        }
+        return found | ({} if self.loaded else {"unlabelled images": data_digest([], self.pile)})
+
+    def encoded(self, feed: Feed) -> Tensor:
+        """`encode`'s rows of all the feed's images, on the CPU. Unreadable images are all named at once."""
+        failed: dict[int, UnreadableImage] = {}
+        feed.images.failed = failed
+        feed.images.host_room = feed.images.device_room = 0  # nothing reads them again
+        rows = torch.empty(len(feed), sum(self.model.encoder.sizes))
+        with progress("Encoding", len(feed), unit="image") as bar:
+            for views in feed.centred():
+                rows[torch.from_numpy(views.index)] = self.model.encode_views(views).cpu()
                 bar.update(len(views))
-        self.bank = {"images": torch.cat(parts), "labels": torch.cat([feed.labels_of(views) for views in chunks])}
-        shots = torch.from_numpy(np.bincount(feed.labels))
-        trust = min(1.0, (1 / (1 / shots).mean().item() - 1) / (ENOUGH_SHOTS - 1))  # small classes weigh most
-        head = discriminant(unit(self.bank["images"]), self.bank["labels"], shots)
-        for name, tensor in zip(("head_weight", "head_bias"), head):
-            self.model.get_buffer(name).copy_(options.HEAD_WEIGHT * trust * tensor)
+        refuse_unreadable([failed[index] for index in sorted(failed)], "nothing was trained")
+        return rows
 
-    def plan(self) -> tuple[int, int]:
-        """A step costs as much as the class names, whatever its batch, so capping the steps keeps the time linear."""
-        (size, steps), most = super().plan(), self.cfg.TRAINER.BLEND.STEPS
-        return max(size, min(len(self.feeds["train"]) // most, self.cfg.TRAINER.BLEND.MAX_BATCH)), min(steps, most)
+    def prior_of(self, images: Tensor, text: Tensor | None) -> ridge.Prior | None:
+        """As a function of row indices, since images × classes may be too many to hold."""
+        if text is None:
+            return None
+        return lambda rows: self.model.logits(self.model.plain_features(images[rows]).to(self.device), text)
 
-    def batches(self) -> Iterator[Batch]:
-        order = mix(np.arange(len(self.bank["labels"]), dtype=np.uint64), self.cfg.SEED, self.epoch).argsort()
-        drawn = upload(order[: self.batch_size * self.num_batches], self.device)
-        return rebatch([{name: rows[drawn] for name, rows in self.bank.items()}], self.batch_size)
+    def training_prior(self, images: Tensor, groups: Tensor, text: Tensor | None) -> ridge.Prior | None:
+        """The prior of the training images, as it would be for images that it has not seen."""
+        return self.prior_of(images, text)
+
+    def finish_model(self) -> None:
+        model, feed = self.model, self.feeds["train"]
+        model.state = None
+        images = self.encoded(feed)
+        pile = self.encoded(self.pile) if self.pile else None
+        digests = feed.images.digests.view(np.int64)
+        groups = torch.tensor(copy_groups([item.impath for item in feed.items]) if self.data.is_users_own else digests)
+        text: dict[str, Tensor] = {}
+        if self.clip.has_text:
+            text = {"zero-shot": model.zero_shot_text(model.classes), "prior": model.text(model.classes).detach()}
+        self.fitted = ridge.fit(
+            model.by_tower(images),
+            torch.from_numpy(feed.labels),
+            self.training_prior(images, groups, text.get("prior")),
+            groups=groups,
+            pile=None if pile is None else model.by_tower(pile),
+            pile_prior=None if pile is None else self.prior_of(pile, text.get("prior")),
+        )
+        head = {name: tensor.to(self.device) for name, tensor in self.fitted.head.state_dict().items()}
+        model.state = FittedHead(head, text, [tower.fingerprint for tower in model.towers])
+        zero_shot = self.prior_of(images, text.get("zero-shot"))
+        chunks = torch.arange(len(images)).split(ROWS_AT_ONCE)
+        self.zero_shot = (
+            torch.cat([zero_shot(rows).argmax(1).cpu() for rows in chunks]) if callable(zero_shot) else None
+        )
+        if pile is not None:
+            say(f"Self-trained on {self.fitted.pile_used:,} of {len(pile):,} unlabelled images")
+
+    def trained_parameters(self) -> int:
+        return super().trained_parameters() + (sum(self.model.encoder.sizes) + 1) * self.num_classes
+
+    def report(self) -> dict[str, Any]:
+        return super().report() | ({"transductive": True} if self.pile and not self.loaded else {})

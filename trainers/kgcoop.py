@@ -5,9 +5,8 @@ from functools import cached_property
 from torch import Tensor
 
 from atprompt.config.options import Option
-from atprompt.engine.method import CONTEXT_KEYS, Batch, Method, classification, unit
+from atprompt.engine.method import CONTEXT_KEYS, Batch, Method, classification
 from atprompt.engine.trainer import Trainer
-from atprompt.prompts.names import template_features
 
 
 class GuidedContext(Method):
@@ -17,7 +16,7 @@ class GuidedContext(Method):
 
     @cached_property
     def handwritten(self) -> Tensor:
-        return unit(template_features(self.clip, self.cfg.DATASET.TEMPLATE, self.classes))
+        return self.zero_shot_text(self.classes)
 
     def losses(self, batch: Batch) -> dict[str, Tensor]:
         """CE + W·(1 − mean cos(t, t⁰))."""

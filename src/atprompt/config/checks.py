@@ -32,16 +32,23 @@ def check_values(settings: Settings, options: Mapping[str, Option]) -> None:
 
 
 def check_effects(
-    settings: Settings, options: Mapping[str, Option], origins: Mapping[str, str], usual: list[Settings]
+    settings: Settings,
+    options: Mapping[str, Option],
+    origins: Mapping[str, str],
+    usual: list[Settings],
+    recorded: Settings,
 ) -> None:
     """Refuse every choice that has no effect, all at once.
 
     Config files tend to list all keys, so there a key passes while it has one of its `usual` values. A typed one never.
+    Nor is a key refused at the value that the run's folder has `recorded`, so that a run can always be taken up again.
     """
     problems = []
     for key, option in options.items():
         origin = origins.get(key, RECIPE)
         if origin in (RECIPE, MODEL) or option.needs is None or option.has_effect(settings):
+            continue
+        if recorded.get(key) == settings[key]:
             continue
         if origin == TYPED or all(values.get(key) != settings[key] for values in usual):
             problems.append(f"{key}, set by {origin}, has no effect {option.needs.otherwise}.")

@@ -9,9 +9,8 @@ from torch import Tensor
 
 from atprompt.console import progress
 from atprompt.engine.feed import Feed
-from atprompt.engine.method import Method, Scorer, unit
+from atprompt.engine.method import Method, Scorer
 from atprompt.errors import require
-from atprompt.prompts.names import template_features
 
 
 class Verdicts(NamedTuple):
@@ -54,7 +53,7 @@ def evaluate(
     model.eval()
     score = score or model.scorer(classes)
     batch_size, with_baseline = model.cfg.DATALOADER.TEST.BATCH_SIZE, zero_shot and model.clip.has_text
-    templates = unit(template_features(model.clip, model.cfg.DATASET.TEMPLATE, classes)) if with_baseline else None
+    templates = model.zero_shot_text(classes) if with_baseline else None
     indices, columns = [], []
     with progress("Testing", len(feed), unit="image") as bar:
         for views in feed.centred():

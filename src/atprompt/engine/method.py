@@ -21,7 +21,8 @@ from atprompt.errors import UserError, require
 from atprompt.images.features import FrozenEncoder
 from atprompt.images.loaded import Loaded
 from atprompt.images.views import Views
-from atprompt.prompts.layout import POSITIONS, Layout, Soft, attribute_layout, context_layout, describe
+from atprompt.prompts.layout import POSITIONS, Layout, Soft, Token, attribute_layout, context_layout, describe
+from atprompt.prompts.names import template_features
 from atprompt.prompts.prompt import Prompt
 from atprompt.runs.state import State
 
@@ -129,7 +130,8 @@ class Method(nn.Module):
         return len({segment.block for segment in self.layout if isinstance(segment, Soft)}) - 1
 
     def describe_prompt(self) -> str:
-        return describe(self.layout, self.clip.tokenizer) if self.layout else "none"
+        bare = any(isinstance(segment, Token) for segment in self.layout)  # only these need the tokenizer loaded
+        return describe(self.layout, self.clip.tokenizer if bare else None) or "none"
 
     def rate_factor(self, parameter: str) -> float:
         """The multiple of the learning rate at which the parameter of this name trains."""
@@ -170,6 +172,10 @@ class Method(nn.Module):
         """The unadapted backbone's features, if `encode`'s result holds them."""
         return None if self.prompts_images else images
 
+    def embedding(self, images: Tensor) -> Tensor:
+        """`encode`'s rows as unit vectors, whose dot products say how alike the images are."""
+        return unit(images.flatten(1))
+
     def both_towers(self, pixels: Tensor) -> tuple[Tensor, Tensor]:
         """Adapted image features and the trained classes' features. On a GPU, neither fills it, so they overlap."""
         adaptation = self.image_adaptation().copied()  # parameters are read on the main stream only
@@ -182,6 +188,10 @@ class Method(nn.Module):
     def text(self, classes: Sequence[str]) -> Tensor:
         """Normalised class features (classes, features), for any names."""
         return unit(self.prompt(classes))
+
+    def zero_shot_text(self, classes: Sequence[str]) -> Tensor:
+        """The frozen tower's normalised features of the dataset's template."""
+        return unit(template_features(self.clip, self.cfg.DATASET.TEMPLATE, classes))
 
     def logits(self, images: Tensor, text: Tensor) -> Tensor:
         """s·u·t + b, for un-normalised image features and normalised class features."""

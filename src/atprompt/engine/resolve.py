@@ -58,14 +58,15 @@ def resolve(given: CfgNode, seed: int = -1) -> CfgNode:
     layers.fill(cfg, usual | {"DATALOADER.NUM_WORKERS": usual_workers(), "SEED": seed})
     if trainer.anchored:
         layers.fill(cfg, {"TRAINER.ATPROMPT.N_ATT": get(cfg, trainer.method.key(trainer.method.length_name))})
+    recorded = RunFolder(Path(cfg.RESUME or cfg.OUTPUT_DIR)).settings()
     if cfg.SEED < 0:  # unseeded, but a rerun must resume the same draws
-        cfg.SEED = RunFolder(Path(cfg.RESUME or cfg.OUTPUT_DIR)).settings().get("SEED", secrets.randbelow(2**31))
+        cfg.SEED = recorded.get("SEED", secrets.randbelow(2**31))
 
     size = tuple(usual["INPUT.SIZE"])
     require(tuple(cfg.INPUT.SIZE) == size, f"INPUT.SIZE is {cfg.INPUT.SIZE}, and this backbone takes {size}.")
     settings, options = relevant(cfg), options_of(cfg.TRAINER.NAME, cfg.DATASET.NAME)
     check_values(settings, options)
-    check_effects(settings, options, layers.origins(cfg), [usual, flatten(defaults()), hosts_defaults()])
+    check_effects(settings, options, layers.origins(cfg), [usual, flatten(defaults()), hosts_defaults()], recorded)
     cfg.freeze()
     return cfg
 

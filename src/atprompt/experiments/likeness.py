@@ -30,6 +30,7 @@ def alike(first: Measurement, second: Measurement) -> bool:
     """Whether two runs may share a row. Each dataset's own defaults count as the same setting."""
     keys = (first.chosen | second.chosen) & first.settings.keys() & second.settings.keys()
     same_settings = all(first.settings[key] == second.settings[key] for key in keys)
+    same_settings &= first.chosen <= second.settings.keys() and second.chosen <= first.settings.keys()  # a dropped key
     return same_settings and _same_input(first, second, SOURCE_CODE) and _same_ground(first, second)
 
 

@@ -14,6 +14,7 @@ import xxhash
 from atprompt.data.dataset import DATASETS
 from atprompt.engine.configure import applicable
 from atprompt.engine.declaration import TRAINERS
+from atprompt.engine.resolve import BACKBONE
 from atprompt.errors import one_of, require
 from atprompt.experiments import places
 from atprompt.experiments.protocols import Cell, Job, resolved
@@ -38,7 +39,10 @@ def slug(settings: dict[str, Any]) -> str:
     if not settings:
         return ""
     words = []
+    other_backbone = {BACKBONE, "INPUT.PIXEL_MEAN"} <= settings.keys()  # its normalisation would crowd out its name
     for key in sorted(settings):
+        if other_backbone and key.startswith("INPUT."):
+            continue
         value = str(settings[key])
         words += [short_key(key), os.path.basename(value) if os.path.isabs(value) else value]
     spelled = re.sub(r"[^a-z0-9_.]+", "-", "-".join(words).lower())[:48].strip("-")

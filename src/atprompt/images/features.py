@@ -1,6 +1,9 @@
 """Features of a frozen image tower, computed ahead of training and at most once."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
+from typing import Self
 
 import numpy as np
 import torch
@@ -74,12 +77,14 @@ class FrozenEncoder:
                 rows[place] = features
         return torch.cat([row for row in rows if row is not None]).to(self.clip.device)
 
-    def _key(self, views: Views) -> bytes:
+    @cached_property
+    def identity(self) -> str:
+        """All that decides a view's features, besides the view."""
         clip = self.clip
-        model = (
-            f"{VERSION} {clip.fingerprint} {clip.device.type} {clip.precision.image} {self.preprocess} {self.pooled}"
-        )
-        return model.encode() + views.identity()
+        return f"{VERSION} {clip.fingerprint} {clip.device.type} {clip.precision.image} {self.preprocess} {self.pooled}"
+
+    def _key(self, views: Views) -> bytes:
+        return self.identity.encode() + views.identity()
 
     def _stored(self, views: Views) -> Tensor | None:
         content = open_store().get(self._key(views))
@@ -100,3 +105,47 @@ class FrozenEncoder:
         unreadable = views.images.failed or {}  # these were shown as black
         if not any(index in unreadable for index in views.index.tolist()):
             open_store().put(self._key(views), features.numpy().tobytes())
+
+
+@dataclass(frozen=True)
+class JointEncoder(FrozenEncoder):
+    """Several towers' features side by side. All see the first one's view, each under its own normalisation."""
+
+    others: tuple[FrozenEncoder, ...] = ()
+
+    @classmethod
+    def of(cls, first: FrozenEncoder, others: Sequence[tuple[Backbone, tuple[int, ...]]]) -> Self:
+        """`others` are backbones, each with the blocks to pool."""
+        size = first.preprocess.size
+        for clip, _ in others:
+            require(
+                clip.preprocess.size == size,
+                f"{clip.name} takes images of {clip.preprocess.size} pixels, and {first.clip.name} of {size}. "
+                f"Towers share one view, so choose one of that size, such as timm:NAME@{size}px.",
+            )
+        encoders = tuple(FrozenEncoder(clip, clip.preprocess, pooled) for clip, pooled in others)
+        return cls(first.clip, first.preprocess, first.pooled, encoders)
+
+    @property
+    def parts(self) -> list[FrozenEncoder]:
+        return [FrozenEncoder(self.clip, self.preprocess, self.pooled), *self.others]
+
+    @property
+    def sizes(self) -> list[int]:
+        return [size for part in self.parts for size in part.sizes]
+
+    @cached_property
+    def identity(self) -> str:
+        return " + ".join(part.identity for part in self.parts)
+
+    def of_pixels(self, pixels: Tensor) -> Tensor:
+        features = [super().of_pixels(pixels)]
+        for other in self.others:
+            features.append(other.of_pixels(_renormalised(pixels, self.preprocess, other.preprocess)))
+        return torch.cat(features, 1)
+
+
+def _renormalised(pixels: Tensor, given: Preprocess, wanted: Preprocess) -> Tensor:
+    mean, std = pixels.new_tensor([given.mean, given.std])[..., None, None]
+    new_mean, new_std = pixels.new_tensor([wanted.mean, wanted.std])[..., None, None]
+    return torch.addcmul((mean - new_mean) / new_std, pixels, std / new_std)

@@ -10,6 +10,8 @@ from torch import Tensor
 from atprompt.backbones.backbone import Backbone
 from atprompt.backbones.tokenizers import Tokenizer
 from atprompt.errors import UserError, require
+from atprompt.images.features import VERSION
+from atprompt.images.store import open_store
 from atprompt.prompts.layout import Text, fixed_tokens
 
 Part = Text | tuple[int, ...]  # of a prompt: words around the class name, or tokens that are the same for all classes
@@ -57,3 +59,19 @@ def sentence(tokenizer: Tokenizer, name: str, parts: Sequence[Part]) -> tuple[in
 def template_features(clip: Backbone, template: str, classes: Sequence[str]) -> Tensor:
     """The frozen text tower's un-normalised features (classes, features) of `template`, filled with each name."""
     return clip.text.encode([sentence(clip.tokenizer, name, [Text(template)]) for name in classes])
+
+
+def stored_template_features(clip: Backbone, template: str, classes: Sequence[str]) -> Tensor:
+    """The same through the feature store, with an entry for each name, so that one class more costs one sentence."""
+    store, tower = open_store(), f"text {VERSION} {clip.fingerprint} {clip.device.type} {clip.precision.text}"
+    keys = [ascii([tower, template, name]).encode() for name in classes]
+    rows = [store.get(key) for key in keys]
+    missing = [place for place, row in enumerate(rows) if not row]
+    if missing:
+        features = template_features(clip, template, [classes[place] for place in missing]).cpu()
+        require(features.isfinite().all(), f"{clip.name} gave text features that are not finite. Use fp32.")
+        for place, row in zip(missing, features.numpy()):
+            rows[place] = row.tobytes()
+            store.put(keys[place], row.tobytes())
+    joined = bytearray().join(row for row in rows if row)
+    return torch.frombuffer(joined, dtype=torch.float32).view(len(classes), -1).to(clip.device)

@@ -4,6 +4,7 @@ It works on tensors alone: the caller encodes the images, and scores them agains
 """
 
 from atprompt.ridge.fitting import Fit, copy_groups, fit
+from atprompt.ridge.groups import folds
 from atprompt.ridge.head import Head
 from atprompt.ridge.inputs import DEPTHS, Features, Prior
 from atprompt.ridge.trust import CrossValidation, Estimate, estimate, worth_labelling
@@ -19,5 +20,6 @@ __all__ = [
     "copy_groups",
     "estimate",
     "fit",
+    "folds",
     "worth_labelling",
 ]

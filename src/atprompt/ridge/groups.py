@@ -86,3 +86,12 @@ def whole_groups(rows: Tensor, groups: Tensor, size: int = 256) -> list[Tensor]:
     group_starts = torch.searchsorted(ranks, ranks)
     lengths = (group_starts // size).unique_consecutive(return_counts=True)[1]
     return list(rows[order].split(lengths.tolist()))
+
+
+def folds(groups: Tensor, labels: Tensor, count: int) -> Tensor:
+    """A fold from 0 to `count` − 1 for each image. A group stays whole, and each class is dealt out in turn.
+
+    `groups` are ids from 0, as `copy_groups` gives them.
+    """
+    group_labels = labels.new_zeros(int(groups.max()) + 1).scatter_(0, groups, labels)
+    return group_labels.argsort(stable=True).argsort()[groups] % count
