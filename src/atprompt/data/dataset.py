@@ -46,7 +46,9 @@ class Dataset(host.DatasetBase):
         self.notes = self.doubts(home)
         classes = cfg.DATASET.get("SUBSAMPLE_CLASSES", "all")
         require(self.trainable or classes == "all", f"{type(self).__name__} has no base and new classes. Use 'all'.")
-        train, val, test = subsample(self.choose(home, cfg), classes)
+        chosen = self.choose(home, cfg)
+        self.all_classes = _class_names(chosen.train)  # of both halves
+        train, val, test = subsample(chosen, classes)
         labels = sorted(by_label(train))
         require(labels, f"{home} has no training images of the {classes} classes. Run: atprompt data check {self.id}")
         require(
@@ -117,11 +119,14 @@ class Dataset(host.DatasetBase):
     @classmethod
     def names(cls, root: str, classes: str) -> list[str]:
         """The names of "all", "base" or "new" classes, in label order."""
-        train = subsample(cls.draw(cls.locate(root), 1, 0), classes).train
-        return [group[0].classname for _, group in sorted(by_label(train).items())]
+        return _class_names(subsample(cls.draw(cls.locate(root), 1, 0), classes).train)
 
 
 DATASETS: Catalogue[Dataset] = Catalogue("dataset", "atprompt.datasets", host.DATASET_REGISTRY)
+
+
+def _class_names(items: list[Item]) -> list[str]:
+    return [group[0].classname for _, group in sorted(by_label(items).items())]
 
 
 def _shortfall(train: list[Item], shots: int) -> dict[str, str]:

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import torch
 from yacs.config import CfgNode
 
+from atprompt.config.tree import get
 from atprompt.engine.data import Data
 from atprompt.engine.declaration import TRAINERS
 from atprompt.engine.leaks import refuse_shared
@@ -34,8 +35,11 @@ def check_test(cfg: CfgNode, has_model: bool) -> None:
 
 def check_training(cfg: CfgNode, data: Data, loaded: Checkpoint | None) -> None:
     require(loaded is None, "A loaded model can only be tested. To go on training one, use RESUME.")
-    if not TRAINERS[cfg.TRAINER.NAME].learns:
+    trainer = TRAINERS[cfg.TRAINER.NAME]
+    if not trainer.learns:
         return
+    precision = trainer.method.key("PREC")
+    require(get(cfg, precision) != "int8", f"{precision} int8 is only for testing a trained model. Use fp16 or fp32.")
     require(
         getattr(data.dataset, "trainable", True),
         f"{cfg.DATASET.NAME} has only test images. Train on its source, then use --eval-only --model-dir.",

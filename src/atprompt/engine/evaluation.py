@@ -1,5 +1,6 @@
 """The one evaluation, behind a run's tests, `fit` and `evaluate`."""
 
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
@@ -10,6 +11,7 @@ from torch import Tensor
 from atprompt.console import progress
 from atprompt.engine.feed import Feed
 from atprompt.engine.method import Method, Scorer
+from atprompt.engine.mixed import MixedScorer
 from atprompt.errors import require
 
 
@@ -21,6 +23,7 @@ class Verdicts(NamedTuple):
     confidences: np.ndarray  # the probability of each prediction
     unknown: np.ndarray
     zero_shot: np.ndarray | None = None  # the unadapted backbone's predictions
+    mixed: np.ndarray | None = None  # predictions among both halves of the classes, with the tested half first
 
     @property
     def accuracy(self) -> float:
@@ -41,6 +44,7 @@ def evaluate(
     zero_shot: bool = False,
     store: bool = True,
     observe: Callable[[Tensor, Tensor, Tensor], None] | None = None,
+    mixed: MixedScorer | None = None,
 ) -> Verdicts:
     """Classify the feed's images among `classes`.
 
@@ -49,30 +53,38 @@ def evaluate(
         zero_shot: Also classify them with the template alone, if the backbone has a text tower.
         store: Whether features may go through the feature store.
         observe: Is called with each chunk's features, logits and labels.
+        mixed: From `mixed_scorer`, to classify them among base and novel classes together as well.
     """
     model.eval()
     score = score or model.scorer(classes)
     batch_size, with_baseline = model.cfg.DATALOADER.TEST.BATCH_SIZE, zero_shot and model.clip.has_text
     templates = model.zero_shot_text(classes) if with_baseline else None
-    indices, columns = [], []
+    indices = []
+    columns: dict[str, list[Tensor]] = defaultdict(list)  # the fields of `Verdicts`, a chunk at a time
     with progress("Testing", len(feed), unit="image") as bar:
         for views in feed.centred():
             images = model.encode_views(views, store)
             logits = torch.cat([score(part) for part in images.split(batch_size)])
             confidences, predictions = logits.softmax(1).max(1)  # NaN wherever a logit is not finite
-            found = [predictions, confidences, model.unknown(images)]
+            found = {"predictions": predictions, "confidences": confidences, "unknown": model.unknown(images)}
+            if mixed:
+                among_all = torch.cat(list(map(mixed, images.split(batch_size), logits.split(batch_size))))
+                found["mixed"] = among_all.argmax(1)
+                found["confidences"] = confidences.where(among_all.isfinite().all(1), torch.nan)
             if templates is not None:
                 plain = model.plain_features(images)
                 if plain is None:
                     plain = model.frozen.by_batch(views) if store else model.frozen.fresh(views)
-                found.append((plain @ templates.T).argmax(1))
+                found["zero_shot"] = (plain @ templates.T).argmax(1)
             if observe:
                 observe(images, logits, feed.labels_of(views))
             indices.append(views.index)
-            columns.append(found)
+            for name, chunk in found.items():
+                columns[name].append(chunk)
             bar.update(len(views))
-    joined = [torch.cat(column) for column in zip(*columns)]
-    check_logits(joined[1])
+    joined = {name: torch.cat(chunks) for name, chunks in columns.items()}
+    check_logits(joined["confidences"])
     index = np.concatenate(indices)
     order = index.argsort(kind="stable")  # a sampler of Dassl's may have shuffled them
-    return Verdicts(feed.labels[index[order]], *(column.cpu().numpy()[order] for column in joined))
+    in_order = {name: column.cpu().numpy()[order] for name, column in joined.items()}
+    return Verdicts(feed.labels[index[order]], **in_order)

@@ -71,7 +71,8 @@ class Method(nn.Module):
     length_name, init_name = "N_CTX", "CTX_INIT"  # the options that size and start the class soft tokens
     freezes_rest = False  # whether words of the initial phrase past the soft tokens stay in the prompt
     prompts_images = False  # whether it adapts the image tower. If so, batches hold pixels; otherwise stored features.
-    conditional = False  # whether class features depend on the image
+    conditional = False  # whether class features depend on the image. If so, no class's logit may depend on the others.
+    told_half = False  # whether it scores base and novel classes by different rules, so that tables mark its rows
     loss_scale = 128.0  # what the loss is first multiplied by in fp16, where small gradients would vanish
     state_type: ClassVar[type[State] | None] = None
 

@@ -9,6 +9,7 @@ from itertools import islice
 from pathlib import Path
 from typing import Any, ClassVar
 
+import torch
 from torch import Tensor
 from yacs.config import CfgNode
 
@@ -18,14 +19,13 @@ from atprompt.engine import checks, leaks, models
 from atprompt.engine.configure import chosen
 from atprompt.engine.data import Data
 from atprompt.engine.declaration import TRAINERS, Declaration
-from atprompt.engine.evaluation import evaluate
 from atprompt.engine.feed import Feed, epoch_seed, rebatch
 from atprompt.engine.identity import data_digest, planned_identity, test_fingerprints
 from atprompt.engine.loop import Progress, check_skips, train_epoch
 from atprompt.engine.monitor import Monitor
 from atprompt.engine.optim import Optimizer, learning_rate
 from atprompt.engine.resolve import resolve
-from atprompt.engine.results import describe_run
+from atprompt.engine.results import count_by_class, describe_effort, describe_run, score_split
 from atprompt.engine.step import Batch, Step
 from atprompt.errors import require
 from atprompt.files import write_json
@@ -60,6 +60,9 @@ class Trainer(Declaration, host.TrainerX):
         self.loaded: Checkpoint | None = None  # the model to test, if this run trains none
         self.monitor: Monitor | None = None
         self.results: dict[str, Any] = {}
+        self._by_class: dict[str, Any] = {}  # of the latest evaluation
+        self._effort: dict[str, Any] = {}
+        self._earlier_seconds = 0.0  # of training, before the checkpoint that it resumed from
         say(f"Host: {host.DESCRIPTION}")
         super().__init__(resolve(cfg))
 
@@ -267,9 +270,13 @@ class Trainer(Declaration, host.TrainerX):
         assert self.monitor
         self.monitor.bar.close()
         say("Finish training")
-        seconds = time.monotonic() - self.time_start
-        self._write_results({} if self.cfg.TEST.NO_TEST else self.evaluate(self.test_split), self.effort(seconds))
+        self._effort = self.effort(self._seconds())
+        self._write_results({} if self.cfg.TEST.NO_TEST else self.evaluate(self.test_split))
         say(f"Elapsed: {timedelta(seconds=round(time.monotonic() - self.time_start))}")
+
+    def _seconds(self) -> float:
+        """Of training so far, over all its resumes."""
+        return self._earlier_seconds + time.monotonic() - self.time_start
 
     def close(self) -> None:
         self.folder.release()
@@ -293,7 +300,7 @@ class Trainer(Declaration, host.TrainerX):
     def save_model(self, epoch: int, directory: str) -> None:
         """Save all that resuming after `epoch`, counted from 0, needs."""
         state = self.checkpoint(epoch + 1)
-        state.training = self.progress.tensors()
+        state.training = self.progress.tensors() | {"seconds": torch.tensor(self._seconds())}
         state.save(RunFolder(Path(directory)).last)
         self.saved_at = time.monotonic()
 
@@ -305,6 +312,7 @@ class Trainer(Declaration, host.TrainerX):
         models.load_into(self.model, state)
         self.progress.restore(state.training, self.device)
         self.start_epoch = state.epoch
+        self._earlier_seconds = float(state.training.get("seconds", torch.nan))
         if source.best.is_file() and source.path != self.folder.path:
             Checkpoint.read(source.best).save(self.folder.best)
         say(f"Resuming from epoch {state.epoch}")
@@ -335,7 +343,7 @@ class Trainer(Declaration, host.TrainerX):
             self.claim(eval_only=True)
             scores = self.evaluate(split or self.test_split)
             if split in (None, self.test_split):
-                self._write_results(scores, {})
+                self._write_results(scores)
         finally:
             self.close()
         return scores["accuracy"]
@@ -344,18 +352,11 @@ class Trainer(Declaration, host.TrainerX):
         """The scores of the host's evaluator, which also prints them."""
         require(split in self.feeds, f"{self.cfg.DATASET.NAME} has no {split} images.")
         say(f"Evaluate on the *{split}* set")
-        self.evaluator.reset()
-        feed = self.feeds[split]
-        evaluate(
-            self.model,
-            feed,
-            self.data.classes,
-            observe=lambda _, logits, labels: self.evaluator.process(logits, labels),
-        )
-        scores = {name: float(value) for name, value in self.evaluator.evaluate().items()}
+        scores, verdicts = score_split(self.model, self.data, split, self.evaluator)
+        self._by_class = count_by_class(verdicts, self.data.classes)
         if self.monitor:
             self.monitor.write(split, scores, self.monitor.done)
-        return scores | {"total": len(feed)}
+        return scores
 
     def report(self) -> dict[str, Any]:
         """A trainer's own entries for `results.json`."""
@@ -363,11 +364,13 @@ class Trainer(Declaration, host.TrainerX):
 
     def effort(self, seconds: float) -> dict[str, Any]:
         """What the training took, for `results.json`."""
-        return {"skipped_steps": self.progress.skipped}
+        counts = (self.trained_parameters(), seconds, self.max_epoch, self.batch_size)
+        return describe_effort(self.cfg, self.device, *counts) | {"skipped_steps": self.progress.skipped}
 
-    def _write_results(self, scores: dict[str, float], effort: dict[str, Any]) -> None:
+    def _write_results(self, scores: dict[str, float]) -> None:
         described = describe_run(self.cfg, self.model, self.data, self.test_split)
-        self.results = scores | described | self.identity.test | effort | self.report()
+        by_class = {"by_class": self._by_class} if scores else {}
+        self.results = scores | described | self.identity.test | self._effort | self.report() | by_class
         write_json(self.folder.results, self.results)
 
 
