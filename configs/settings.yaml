@@ -11,6 +11,8 @@ names:  # short for the keys below; `length`, `init` and `position` are each met
   template: DATASET.TEMPLATE
   attributes: TRAINER.ATPROMPT.ATTRIBUTES
   bases: TRAINER.SEARCH.BASES
+  mmrl_beta: TRAINER.MMRLPP.BETA
+  mmrl_lambda: TRAINER.MMRLPP.REG_WEIGHT
 
 transfer_source: ImageNet
 
@@ -125,6 +127,34 @@ rules:
 
   - {when: {trainer: AAPL}, batch: 1, init: "", TRAINER.AAPL.ALPHA: 0.2}
   - {when: {trainer: AAPL, protocol: transfer}, TRAINER.AAPL.ALPHA: 1}
+
+  - when: {trainer: MMRLpp}
+    OPTIM.NAME: adamw
+    OPTIM.WARMUP_EPOCH: 1
+    INPUT.RRCROP_SCALE: [0.5, 1.0]
+    batch: 4
+    lr: 0.001
+    mmrl_beta: 0.9
+    mmrl_lambda: 1
+  - {when: {trainer: MMRLpp, protocol: fewshot}, batch: 32, lr: 0.002, epochs: 100}
+  - {when: {trainer: MMRLpp, dataset: ImageNet}, batch: 32, lr: 0.001, epochs: 5}
+  - {when: {trainer: MMRLpp, dataset: ImageNet}, mmrl_beta: 0.9, mmrl_lambda: 0.2}
+  - {when: {trainer: MMRLpp, dataset: Caltech101}, mmrl_beta: 0.6, mmrl_lambda: 3}
+  - {when: {trainer: MMRLpp, dataset: OxfordPets}, mmrl_beta: 0.7, mmrl_lambda: 0.01}
+  - {when: {trainer: MMRLpp, dataset: StanfordCars}, mmrl_beta: 0.7, mmrl_lambda: 6}
+  - {when: {trainer: MMRLpp, dataset: OxfordFlowers}, mmrl_beta: 0.4, mmrl_lambda: 7}
+  - {when: {trainer: MMRLpp, dataset: Food101}, mmrl_beta: 0.1, mmrl_lambda: 1}
+  - {when: {trainer: MMRLpp, dataset: FGVCAircraft}, mmrl_beta: 0.9, mmrl_lambda: 2}
+  - {when: {trainer: MMRLpp, dataset: SUN397}, mmrl_beta: 0.5, mmrl_lambda: 3}
+  - {when: {trainer: MMRLpp, dataset: DescribableTextures}, mmrl_beta: 0.9, mmrl_lambda: 7}
+  - {when: {trainer: MMRLpp, dataset: EuroSAT}, mmrl_beta: 0.2, mmrl_lambda: 0.01}
+  - {when: {trainer: MMRLpp, dataset: UCF101}, mmrl_beta: 0.9, mmrl_lambda: 3}
+  - when: {trainer: MMRLpp, protocol: transfer}
+    OPTIM.WARMUP_EPOCH: 0
+    batch: 32
+    epochs: 1
+    mmrl_beta: 0.9
+    mmrl_lambda: 0.1
 
   # ATPrompt.
   - {when: {anchored: true}, init: ""}

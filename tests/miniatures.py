@@ -38,7 +38,8 @@ def small(teacher):
     depths = ["MAPLE.PROMPT_DEPTH", "PROMPTSRC.PROMPT_DEPTH_TEXT", "PROMPTSRC.PROMPT_DEPTH_VISION"]
     depths += ["PROMPTKD.PROMPT_DEPTH_VISION", "PROMPTKD.TEACHER_DEPTH"]
     kd = {"TEACHER_BACKBONE": teacher, "TEACHER_EPOCHS": 1, "MAX_UNLABELED": 16}
-    return {f"TRAINER.{key}": 2 for key in depths} | {f"TRAINER.PROMPTKD.{key}": value for key, value in kd.items()}
+    settings = {f"TRAINER.{key}": 2 for key in depths} | {"TRAINER.MMRLPP.FIRST_BLOCK": 1}
+    return settings | {f"TRAINER.PROMPTKD.{key}": value for key, value in kd.items()}
 
 
 def pairs(settings):

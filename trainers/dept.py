@@ -32,6 +32,7 @@ class DecoupledHead(Method):
             "LR_MULT": Option(-1.0, "the head's multiple of the learning rate", at_least=0),
         },
     }
+    told_half = True
 
     def build(self) -> None:
         self.prompt = self.make_prompt()
