@@ -33,6 +33,24 @@ COMMANDS = {
 }
 
 
+def _add_imports(parser: argparse.ArgumentParser) -> None:
+    meaning = "a Python file with trainers or datasets of your own; may be repeated"
+    parser.add_argument("--import", dest="imports", action="append", default=[], metavar="FILE", help=meaning)
+
+
+def _import_files(parser: argparse.ArgumentParser, words: list[str]) -> None:
+    """Before the other arguments are read, since `--help` may ask about a trainer in those files."""
+    early = argparse.ArgumentParser(parser.prog, add_help=False, allow_abbrev=False)
+    _add_imports(early)
+    for file in early.parse_known_args(words)[0].imports:
+        from atprompt.host.plugins import import_file
+
+        try:
+            import_file(file)
+        except UserError as error:
+            parser.error(str(error))
+
+
 def _add_trainers_keys(parser: argparse.ArgumentParser, words: list[str]) -> None:
     """Let `--trainer NAME --help` end with that trainer's keys. Only then does help wait for PyTorch."""
     if {"-h", "--help"} & set(words) and "--trainer" in words[:-1]:
@@ -66,6 +84,8 @@ def main(argv: Sequence[str] | None = None) -> NoReturn:
     )
     getattr(module, f"{command}_arguments")(parser)
     words, pairs = split_pairs(argv[1:]) if parser.get_default("pairs") is not None else (argv[1:], [])
+    _add_imports(parser)
+    _import_files(parser, words)
     _add_trainers_keys(parser, words)
     args = parser.parse_intermixed_args(words)
     if pairs:

@@ -55,7 +55,7 @@ def _query(args: Namespace, names: list[str], record: Path) -> list[str]:
 def _usual(dataset: str) -> dict[str, Any]:
     from atprompt.data.dataset import DATASETS
     from atprompt.engine.declaration import TRAINERS
-    from atprompt.engine.resolve import recipe
+    from atprompt.engine.recipe import recipe
 
     return recipe(TRAINERS[SEARCH], dataset and DATASETS[dataset].__name__)
 

@@ -57,6 +57,7 @@ def data(args: Namespace) -> int:
         home = root / dataset.folder
         try:
             if args.action == "download" and (missing := dataset.missing(home)):
+                require(dataset.can_download(), f"It has no download. Put {' and '.join(missing)} in {home}.")
                 install(dataset.parts(), missing, home, args.archives or root, args.mirror)
             found = problems(dataset, args.root)
         except UserError as error:

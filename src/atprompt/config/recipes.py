@@ -17,17 +17,21 @@ def transfer_source() -> str:
     return _table()["transfer_source"]
 
 
-def recipe(facts: Mapping[str, Collection[Any]], short_names: Mapping[str, str]) -> dict[str, Any]:
+def recipe(facts: Mapping[str, Collection[Any]], short_names: Mapping[str, str], about: str = "") -> dict[str, Any]:
     """The settings of the rules that apply, later ones winning.
 
     Args:
         facts: What is true of the run, such as `{"dataset": ["EuroSAT"]}`. A rule's condition needs one of them.
         short_names: The keys that the table's `length`, `init` and `position` stand for.
+        about: Take only the rules that have a condition on this fact.
     """
     names = _table()["names"] | dict(short_names)
     settings: dict[str, Any] = {}
     for rule in _table()["rules"]:
-        if all(_meets(facts[fact], wanted) for fact, wanted in rule.get("when", {}).items()):
+        conditions = rule.get("when", {})
+        if about and about not in conditions:
+            continue
+        if all(_meets(facts[fact], wanted) for fact, wanted in conditions.items()):
             settings |= {names.get(key, key): value for key, value in rule.items() if key != "when"}
     return settings
 

@@ -5,6 +5,7 @@ from atprompt.config.tree import AUTO
 
 PROTOCOLS = ["base2new", "transfer", "fewshot"]
 IF_CHANGED = "TRAIN.IF_CHANGED"
+INIT_WEIGHTS = "MODEL.INIT_WEIGHTS"
 
 _SGD = with_value("OPTIM.NAME", "sgd")
 _ADAM = with_value("OPTIM.NAME", "adam", "amsgrad", "adamw")
@@ -38,6 +39,7 @@ SHARED = {
         PROTOCOLS,
     ),
     "MODEL.BACKBONE.NAME": Option(AUTO, "as --backbone"),
+    INIT_WEIGHTS: Option("", "a saved model or a release's checkpoint, from which training starts"),
     "DATASET.NAME": Option("", "the dataset's class, such as EuroSAT"),
     "DATASET.ROOT": Option("", "as --root"),
     "DATASET.NUM_SHOTS": Option(-1, "training images a class; -1 for all"),

@@ -28,7 +28,7 @@ OWN_IMAGE_KEYS = ["TITLE", "LABEL_COLUMN", "PATH_COLUMN", "IMAGE_ROOT", "CLASS_N
 class Dataset(host.DatasetBase):
     """A subclass states where its files are and how to `read` them. Nothing is ever written to its folder."""
 
-    id: ClassVar[str] = ""  # CoOp's name for its config and scripts
+    id: ClassVar[str] = ""  # its name in commands and paths; by default, the class's in lower case
     folder: ClassVar[str]  # under the data root
     images: ClassVar[str] = "images"  # under `folder`
     sizes: ClassVar[tuple[int, int, int, int] | None] = None  # published classes, and train, val and test images
@@ -38,6 +38,8 @@ class Dataset(host.DatasetBase):
     pixel_range: PixelRange | None = None  # the values that are black and white in images of more than 8 bits
 
     def __init_subclass__(cls) -> None:
+        if "folder" in vars(cls) and "id" not in vars(cls):
+            cls.id = cls.__name__.lower()
         if vars(cls).get("id"):
             DATASETS.add(cls, alias=cls.id)
 
@@ -91,16 +93,21 @@ class Dataset(host.DatasetBase):
         return [name for part in cls.parts() for name in part.names if not (home / name).exists()]
 
     @classmethod
+    def can_download(cls) -> bool:
+        """Whether `atprompt data download` knows where to get any of it."""
+        return any(part.mirrors or part.make for part in cls.parts())
+
+    @classmethod
     def locate(cls, root: str) -> Path:
-        require(
-            root, f"{cls.__name__} needs a data root. Set DATA or --root, then run: atprompt data download {cls.id}"
-        )
+        then = f", then run: atprompt data download {cls.id}" if cls.can_download() else "."
+        require(root, f"{cls.__name__} needs a data root. Set DATA or --root{then}")
         home = Path(root).expanduser().absolute() / cls.folder
         if missing := cls.missing(home):
             names = [name for part in cls.parts() for name in part.names]
             layout = "".join(f"\n    {name}{'   (missing)' * (name in missing)}" for name in names)
             command = f"atprompt data download {cls.id} --root {home.parent}"
-            raise UserError(f"{cls.__name__} is not complete. Expected:\n  {home}/{layout}\nGet it with: {command}")
+            fix = f"Get it with: {command}" if cls.can_download() else "Put those there, or correct the data root."
+            raise UserError(f"{cls.__name__} is not complete. Expected:\n  {home}/{layout}\n{fix}")
         return home
 
     @classmethod
@@ -143,9 +150,17 @@ def _shortfall(train: list[Item], shots: int) -> dict[str, str]:
 
 
 class SplitFileDataset(Dataset):
-    """A dataset whose labels, names and order come from CoOp's `split_zhou_*.json` alone."""
+    """A dataset whose labels, names and order come from CoOp's `split_zhou_*.json` alone.
 
-    split_drive_id: ClassVar[str]
+    That file lies in `folder`, and lists `[path under images, label, class name]` under train, val and test.
+
+    Example:
+        class Birds(SplitFileDataset):  # reads birds/split_zhou_Birds.json
+            folder = "birds"
+            images = "photos"
+    """
+
+    split_drive_id: ClassVar[str] = ""  # of a split that CoOp published
     split_sha256: ClassVar[str] = ""
 
     @classmethod
@@ -156,7 +171,7 @@ class SplitFileDataset(Dataset):
     def parts(cls) -> list[Part]:
         name, checksum = cls.split_file(), cls.split_sha256 and f"sha256:{cls.split_sha256}"
         mirrors = [Mirror(f"{SPLIT_MIRROR}/{name}", checksum), drive(cls.split_drive_id, name, checksum)]
-        return [*super().parts(), Part([name], mirrors)]
+        return [*super().parts(), Part([name], mirrors if cls.split_drive_id else [])]
 
     @classmethod
     def read(cls, home: Path) -> Splits:
@@ -181,9 +196,10 @@ class SplitFileDataset(Dataset):
                 )
             )
         except (KeyError, TypeError, ValueError) as error:
+            fix = f"Remove it and run: atprompt data download {cls.id}" if cls.split_drive_id else "Correct it."
             raise UserError(
                 f"{home / cls.split_file()} must be JSON that lists [path, label, name] under train, val and test. "
-                f"Remove it and run: atprompt data download {cls.id}"
+                + fix
             ) from error
 
         def matches(text: bytes) -> bool:

@@ -7,7 +7,7 @@ from yacs.config import CfgNode
 
 from atprompt import host
 from atprompt.config.options import Option
-from atprompt.config.shared import ANCHORING
+from atprompt.config.shared import ANCHORING, INIT_WEIGHTS
 from atprompt.engine.method import Method
 from atprompt.host.catalogue import Catalogue
 
@@ -20,7 +20,8 @@ class Declaration:
         anchored: True switches the method to ATPrompt's layout.
         learns: Whether it makes a model from training images.
         takes_steps: Whether it does so with an optimiser. If not, it does it all in `finish_model`.
-        recipe: The name of a trainer whose automatic settings it takes, in place of the general ones.
+        recipe: The name of a trainer whose automatic settings it takes, in place of the general ones. An ATP subclass
+            that inherits it takes those of that trainer's ATP form.
     """
 
     method: ClassVar[type[Method]] = Method
@@ -42,13 +43,8 @@ class Declaration:
     @classmethod
     def unread_keys(cls) -> tuple[str, ...]:
         """The beginnings of the shared keys that have no effect on it."""
-        steps = ("OPTIM.", "DATALOADER.TRAIN_X.BATCH_SIZE", "TEST.FINAL_MODEL", "TRAIN.CHECKPOINT_FREQ")
+        steps = ("OPTIM.", "DATALOADER.TRAIN_X.BATCH_SIZE", "TEST.FINAL_MODEL", "TRAIN.CHECKPOINT_FREQ", INIT_WEIGHTS)
         return () if cls.learns and cls.takes_steps else steps
-
-    @classmethod
-    def lineage(cls) -> list[str]:
-        """The names by which the rules of `configs/settings.yaml` apply to it."""
-        return [base.__name__ for base in cls.__mro__] + (TRAINERS[cls.recipe].lineage() if cls.recipe else [])
 
     @classmethod
     def choose_settings(cls, cfg: CfgNode) -> None:

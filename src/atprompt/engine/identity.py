@@ -8,6 +8,7 @@ from yacs.config import CfgNode
 from atprompt.engine.configure import relevant
 from atprompt.engine.declaration import TRAINERS
 from atprompt.engine.feed import Feed
+from atprompt.engine.initial import open_initial
 from atprompt.engine.resolve import idle_keys
 from atprompt.runs.checkpoint import Checkpoint
 from atprompt.runs.identity import OWN_MODEL, Identity
@@ -18,6 +19,8 @@ def planned_identity(cfg: CfgNode, loaded: Checkpoint | None = None) -> Identity
     """The part that needs no weights and no images. `cfg` is resolved, and `loaded` is the model to test, if any."""
     trainer = TRAINERS[cfg.TRAINER.NAME]
     inputs = {"model": loaded.digest() if loaded else OWN_MODEL, "source code": source_digest(trainer, trainer.method)}
+    initial = open_initial(cfg)
+    inputs |= {"initial model": initial.digest()} if initial else {}
     return Identity(relevant(cfg), inputs, idle=idle_keys(cfg))
 
 

@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from atprompt.console import say
 from atprompt.data import copies
 from atprompt.engine.data import Data
 from atprompt.errors import require
@@ -28,19 +29,25 @@ def digests_of(paths: Iterable[str]) -> Tensor:
     return torch.from_numpy(np.array(digests, np.uint64).view(np.int64))
 
 
+def joined(*digests: Tensor | None) -> Tensor | None:
+    """All these `digests_of` as one, or None if there are none."""
+    present = [each for each in digests if each is not None]
+    return torch.cat(present).unique() if len(present) > 1 else next(iter(present), None)
+
+
 def as_set(digests: Tensor | None) -> set[str] | None:
     return None if digests is None else {f"{digest:016x}" for digest in digests.numpy().view(np.uint64).tolist()}
 
 
-def leave_out_learnt(data: Data, split: str, digests: Tensor | None) -> int:
-    """Take a loaded model's training images, and their copies, out of a split of a user's own. Returns how many."""
+def leave_out_learnt(data: Data, split: str, digests: Tensor | None) -> None:
+    """Take a saved model's training images, and their copies, out of a split of a user's own."""
     learnt = as_set(digests)
     if not (learnt and data.is_users_own and split in data.feeds):
-        return 0
+        return
     items = data.feeds[split].items
     found = copies.survey(item.impath for item in items)
     fresh = [item for item in items if not copies.digests(found[item.impath]) & learnt]
     require(fresh, f"The model was trained on all {len(items):,} of these {split} images. Test it on others.")
     if len(fresh) < len(items):
         data.feeds[split] = data.feed(fresh)
-    return len(items) - len(fresh)
+        say(f"Left out {len(items) - len(fresh):,} {split} images that the model was trained on")

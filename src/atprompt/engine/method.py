@@ -99,6 +99,12 @@ class Method(nn.Module):
         """The full config key of one of `options`."""
         return f"TRAINER.{cls.group()}.{name}"
 
+    @classmethod
+    def prompt_keys(cls) -> dict[str, str]:
+        """The full keys of the class soft tokens' `length`, `init` and `position`, by those short names."""
+        names = {"length": cls.length_name, "init": cls.init_name, "position": "CLASS_TOKEN_POSITION"}
+        return {short: cls.key(name) for short, name in names.items()}
+
     # Building
 
     @classmethod

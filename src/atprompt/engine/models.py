@@ -1,7 +1,6 @@
 """From a config to a model, and between a model and its checkpoint."""
 
-from collections.abc import Callable, Sequence
-from pathlib import Path
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -10,22 +9,20 @@ from yacs.config import CfgNode
 from atprompt.backbones.backbone import Backbone, load_backbone
 from atprompt.backbones.devices import pick_device
 from atprompt.config import layers
+from atprompt.config.shared import INIT_WEIGHTS
 from atprompt.engine.configure import chosen, defaults, editable, relevant
 from atprompt.engine.declaration import TRAINERS
 from atprompt.engine.method import Method
+from atprompt.engine.opening import foreign_readers as foreign_readers
+from atprompt.engine.opening import open_checkpoint as open_checkpoint
 from atprompt.engine.resolve import BACKBONE, read_searched, resolve
 from atprompt.errors import UserError, require
 from atprompt.prompts.layout import Layout, from_json, to_json
 from atprompt.runs.checkpoint import Checkpoint
-from atprompt.runs.folder import RunFolder
 
 INPUT_KEYS = ["INPUT.SIZE", "INPUT.INTERPOLATION", "INPUT.PIXEL_MEAN", "INPUT.PIXEL_STD"]
 # A checkpoint has these too, but a test on another dataset takes that dataset's.
 DATASET_KEYS = ["DATASET.NAME", "DATASET.TEMPLATE", "INPUT.TRANSFORMS", "INPUT.RRCROP_SCALE"]
-
-# Reads another program's checkpoint, given its file or folder, the epoch, and the settings that the caller knows.
-# `atprompt.releases`, which lies above the engine, adds the one for the authors' files.
-foreign_readers: list[Callable[[Path, int | None, dict[str, Any]], Checkpoint]] = []
 
 
 def backbone_of(cfg: CfgNode, device: torch.device | None = None) -> Backbone:
@@ -66,28 +63,6 @@ def load_into(model: Method, checkpoint: Checkpoint) -> None:
         model.state = model.state_type.joined(checkpoint.state_values, checkpoint.state_tensors, model.clip.device)
 
 
-def open_checkpoint(path: Path, epoch: int | None = None, known: dict[str, Any] | None = None) -> Checkpoint:
-    """The final model, or that of `epoch`, from a file or folder of ours or of a release.
-
-    `known` supplies settings that a release's file omits.
-    """
-    require(path.exists(), f"There is no model at {path}. Train one there first, or correct the path.")
-    folder = RunFolder(path)
-    if path.is_dir() and (folder.record.is_file() or folder.model.is_file()):
-        path = folder.epoch(epoch) if epoch is not None and folder.epoch(epoch).is_file() else folder.model
-        require(path.is_file(), f"{folder.path} holds no trained model. Rerun its training command to finish it.")
-    if path.suffix != ".safetensors":
-        TRAINERS.discover()  # which brings in the releases
-        return foreign_readers[0](path, epoch, known or {})
-    checkpoint = Checkpoint.read(path)
-    require(
-        epoch in (None, checkpoint.epoch),
-        f"{path} is from epoch {checkpoint.epoch}, and epoch {epoch} was not kept. "
-        "Leave out --load-epoch, or train with TRAIN.CHECKPOINT_FREQ.",
-    )
-    return checkpoint
-
-
 def adopt(given: CfgNode, checkpoint: Checkpoint) -> CfgNode:
     """`given`, with the checkpoint's settings for the model. A setting chosen otherwise is refused."""
     cfg = editable(given)
@@ -97,6 +72,7 @@ def adopt(given: CfgNode, checkpoint: Checkpoint) -> CfgNode:
         f"{checkpoint.source} was trained by {checkpoint.trainer}, not {name}. Use --trainer {checkpoint.trainer}.",
     )
     read_searched(cfg)
+    layers.assign(cfg, INIT_WEIGHTS, "", layers.MODEL)  # where its training started is nothing to a test
     choices, keys = chosen(cfg), relevant(cfg)
     own_options = TRAINERS[name].own_options()
     same_dataset = checkpoint.settings.get("DATASET.NAME") == cfg.DATASET.NAME

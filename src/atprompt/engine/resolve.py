@@ -14,26 +14,14 @@ from atprompt.config.shared import ATTRIBUTES, ATTRIBUTES_FROM, PROTOCOLS
 from atprompt.config.tree import flatten, get, is_auto, put
 from atprompt.engine.configure import defaults, editable, hosts_defaults, options_of, relevant
 from atprompt.engine.declaration import TRAINERS, Declaration
+from atprompt.engine.initial import take_initial_settings
 from atprompt.engine.method import Method
+from atprompt.engine.recipe import recipe
 from atprompt.errors import one_of, require
 from atprompt.images.threads import usual_workers
 from atprompt.runs.folder import RunFolder
 
 BACKBONE = "MODEL.BACKBONE.NAME"
-
-
-def recipe(trainer: type[Declaration], dataset: str, protocol: str = "base2new", shots: int = 16) -> dict[str, Any]:
-    """The value of every automatic key, for a dataset given by its class's name."""
-    method = trainer.method
-    facts: dict[str, list[Any]] = {
-        "trainer": trainer.lineage(),
-        "anchored": [trainer.anchored],
-        "dataset": [dataset],
-        "protocol": [protocol],
-        "shots": [shots],
-    }
-    names = {"length": method.length_name, "init": method.init_name, "position": "CLASS_TOKEN_POSITION"}
-    return recipes.recipe(facts, {short: method.key(name) for short, name in names.items()})
 
 
 def resolve(given: CfgNode, seed: int = -1) -> CfgNode:
@@ -42,6 +30,7 @@ def resolve(given: CfgNode, seed: int = -1) -> CfgNode:
     `seed` serves if the config has none.
     """
     cfg = editable(given)
+    take_initial_settings(cfg)
     trainer, keys = TRAINERS[cfg.TRAINER.NAME], relevant(cfg)
     trainer.choose_settings(cfg)
     for key, value in relevant(cfg).items():

@@ -11,9 +11,11 @@ from atprompt.console import say
 from atprompt.engine.data import Data
 from atprompt.engine.declaration import TRAINERS
 from atprompt.engine.evaluation import Verdicts, evaluate
+from atprompt.engine.initial import notes_on
 from atprompt.engine.method import Method
 from atprompt.engine.mixed import MixedScorer, mixed_scorer
 from atprompt.errors import UserError
+from atprompt.runs.checkpoint import Checkpoint
 
 
 def score_split(model: Method, data: Data, split: str, evaluator: Any) -> tuple[dict[str, float], Verdicts]:
@@ -64,7 +66,7 @@ def count_by_class(verdicts: Verdicts, classes: Sequence[str]) -> dict[str, list
     return counts | ({} if verdicts.zero_shot is None else {"zero_shot": count(labels[labels == verdicts.zero_shot])})
 
 
-def describe_run(cfg: CfgNode, model: Method, data: Data, split: str) -> dict[str, Any]:
+def describe_run(cfg: CfgNode, model: Method, data: Data, split: str, initial: Checkpoint | None) -> dict[str, Any]:
     described = {
         "trainer": cfg.TRAINER.NAME,
         "dataset": cfg.DATASET.NAME,
@@ -75,7 +77,7 @@ def describe_run(cfg: CfgNode, model: Method, data: Data, split: str) -> dict[st
         "seed": cfg.SEED,
         "backbone": cfg.MODEL.BACKBONE.NAME,
         "prompt": model.describe_prompt(),
-        "notes": getattr(data.dataset, "notes", {}),
+        "notes": getattr(data.dataset, "notes", {}) | notes_on(initial, data),
     }
     return described | ({"told_half": True} if model.told_half else {})
 

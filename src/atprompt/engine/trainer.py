@@ -4,7 +4,7 @@ import time
 from collections.abc import Iterator
 from dataclasses import replace
 from datetime import timedelta
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import islice
 from pathlib import Path
 from typing import Any, ClassVar
@@ -21,6 +21,7 @@ from atprompt.engine.data import Data
 from atprompt.engine.declaration import TRAINERS, Declaration
 from atprompt.engine.feed import Feed, epoch_seed, rebatch
 from atprompt.engine.identity import data_digest, planned_identity, test_fingerprints
+from atprompt.engine.initial import open_initial, start_from
 from atprompt.engine.loop import Progress, check_skips, train_epoch
 from atprompt.engine.monitor import Monitor
 from atprompt.engine.optim import Optimizer, learning_rate
@@ -102,6 +103,11 @@ class Trainer(Declaration, host.TrainerX):
 
     def build_model(self) -> None:
         self.model = models.new_model(self.cfg, self.clip, self.data.classes)
+        self.initial = open_initial(self.cfg)
+        if self.initial:
+            start_from(self.initial, self.model, partial(models.new_model, self.cfg, self.clip))
+            if not self.cfg.TEST.NO_TEST:
+                leaks.leave_out_learnt(self.data, self.test_split, self.initial.image_digests)
         self.progress.optimizers = self.build_optimizers() if self.learns and self.takes_steps else []
         self.register_model("prompt_learner", self.model)
         precision = self.clip.precision
@@ -289,13 +295,14 @@ class Trainer(Declaration, host.TrainerX):
 
     def checkpoint(self, epoch: int) -> Checkpoint:
         checkpoint = models.checkpoint_of(self.model, epoch)
-        if self.data.is_users_own:
-            checkpoint.pixel_range, checkpoint.image_digests = self.data.pixel_range, self._image_digests
+        checkpoint.pixel_range, checkpoint.image_digests = self.data.pixel_range, self._image_digests
         return checkpoint
 
     @cached_property
-    def _image_digests(self) -> Tensor:
-        return leaks.digests_of(item.impath for item in self.learnt_from())
+    def _image_digests(self) -> Tensor | None:
+        """Of the user's own images that shaped this model, or the one that it started from."""
+        own = leaks.digests_of(item.impath for item in self.learnt_from()) if self.data.is_users_own else None
+        return leaks.joined(own, self.initial.image_digests if self.initial else None)
 
     def save_model(self, epoch: int, directory: str) -> None:
         """Save all that resuming after `epoch`, counted from 0, needs."""
@@ -330,9 +337,7 @@ class Trainer(Declaration, host.TrainerX):
         checks.check_scorable(self.model, self.data.classes)
         say(f"Loaded {checkpoint.source} (epoch {checkpoint.epoch})\nPrompt: {self.model.describe_prompt()}")
         self.data.use_pixel_range(checkpoint.pixel_range)
-        left_out = leaks.leave_out_learnt(self.data, self.test_split, checkpoint.image_digests)
-        if left_out:
-            say(f"Left out {left_out:,} {self.test_split} images that the model was trained on")
+        leaks.leave_out_learnt(self.data, self.test_split, checkpoint.image_digests)
 
     # Testing
 
@@ -368,7 +373,7 @@ class Trainer(Declaration, host.TrainerX):
         return describe_effort(self.cfg, self.device, *counts) | {"skipped_steps": self.progress.skipped}
 
     def _write_results(self, scores: dict[str, float]) -> None:
-        described = describe_run(self.cfg, self.model, self.data, self.test_split)
+        described = describe_run(self.cfg, self.model, self.data, self.test_split, self.initial)
         by_class = {"by_class": self._by_class} if scores else {}
         self.results = scores | described | self.identity.test | self._effort | self.report() | by_class
         write_json(self.folder.results, self.results)

@@ -11,6 +11,7 @@ import torch
 from atprompt.errors import UserError, optional, require
 from atprompt.experiments.protocols import Job
 from atprompt.experiments.sweep import Outcome, run_group
+from atprompt.host import plugins
 
 LOOPBACK = {"host": "127.0.0.1", "dashboard": False, "dashboard_address": "127.0.0.1:0"}
 
@@ -55,7 +56,7 @@ def run_on_cluster(groups: list[list[Job]], scheduler: str = "", workers: str = 
             client = stack.enter_context(distributed.Client(address))
         except OSError as error:
             raise UserError(f"Cannot reach the Dask scheduler: {error}. Check its address.") from error
-        tasks = {client.submit(run_group, group, pure=False): group for group in groups}
+        tasks = {client.submit(run_group, group, dict(plugins.imported), pure=False): group for group in groups}
         for task in distributed.as_completed(tasks):
             if task.status == "finished":
                 yield from task.result()

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from atprompt.data.dataset import DATASETS
 from atprompt.engine.declaration import TRAINERS
-from atprompt.engine.resolve import recipe
+from atprompt.engine.recipe import recipe
 from atprompt.experiments import plots
 from atprompt.experiments.findings import Findings
 from atprompt.experiments.likeness import Line

@@ -13,6 +13,7 @@ from atprompt.console import say, silenced
 from atprompt.data.dataset import DATASETS
 from atprompt.errors import UserError
 from atprompt.experiments.protocols import Job
+from atprompt.host import plugins
 
 FINISHED = "finished already"
 _ONE_AT_A_TIME = threading.Lock()  # a cluster's worker may have several threads, but a run owns the device and stdout
@@ -55,7 +56,13 @@ def run_here(groups: list[list[Job]]) -> Iterator[Outcome]:
         yield outcome
 
 
-def run_group(jobs: list[Job]) -> list[Outcome]:
+def run_group(jobs: list[Job], imports: dict[str, str]) -> list[Outcome]:
+    """A cluster's task. `imports` are the files that the command was given with --import."""
+    try:
+        with _ONE_AT_A_TIME:
+            plugins.import_same(imports)
+    except UserError as error:
+        return [Outcome(job.folder, str(error), failed=True) for job in jobs]
     return list(run_here([jobs]))
 
 

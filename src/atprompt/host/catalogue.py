@@ -6,12 +6,13 @@ from importlib import import_module
 from typing import Any, Generic, TypeVar
 
 from atprompt.errors import unknown
+from atprompt.host import plugins
 
 T = TypeVar("T")
 
 
 class Catalogue(Generic[T]):
-    """The classes of one `kind`. Those in `package` are imported when a class is first asked for.
+    """The classes of one `kind`. Those of `package` and of plugins are imported when one is first asked for.
 
     Each is entered in the host's registry too, unless a fork has a class of that name already.
     """
@@ -23,17 +24,24 @@ class Catalogue(Generic[T]):
         self._discovered = False
 
     def add(self, cls: type[T], alias: str = "") -> None:
-        """`alias` is a second name, and the one that users are shown."""
+        """`alias` is a second name, and the one that users are shown. A user's class wins over ours of its name."""
+        earlier = self._classes.get(cls.__name__)
+        if earlier and self._is_ours(cls) and not self._is_ours(earlier):
+            return
         self._classes[cls.__name__] = cls
         self._aliases[alias or cls.__name__] = cls.__name__
         if cls.__name__ not in self.hosts_registry.registered_names():
             self.hosts_registry.register(cls)
+
+    def _is_ours(self, cls: type) -> bool:
+        return cls.__module__.startswith(f"{self.package}.")
 
     def discover(self) -> None:
         if not self._discovered:
             for module in pkgutil.iter_modules(import_module(self.package).__path__):
                 import_module(f"{self.package}.{module.name}")
             self._discovered = True
+            plugins.load_installed()
 
     def __getitem__(self, name: str) -> type[T]:
         self.discover()
