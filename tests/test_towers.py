@@ -11,7 +11,7 @@ from miniatures import write_clip
 from torch.nn import functional as F
 
 from atprompt import UserError
-from atprompt.backbones import library, sources, text
+from atprompt.backbones import library, ops, sources, text
 from atprompt.backbones.backbone import load_backbone
 from atprompt.backbones.layers import POST_OPERATIONS, Affine, Linear
 from atprompt.backbones.packing import pack
@@ -140,3 +140,16 @@ def test_the_cpus_fast_product_is_pytorchs_plain_one(activation, dtype):
     assert plain.gap(layer(x, activation), theirs) < tolerance
     (gradient,) = torch.autograd.grad(layer(x.requires_grad_(), activation).sum(), x)
     assert plain.gap(gradient, torch.autograd.grad(theirs.sum(), exact)[0]) < tolerance
+
+
+@pytest.mark.parametrize("key_offset", [0, 8])
+def test_bf16_attention_and_its_gradient_equal_the_definition(key_offset):
+    torch.manual_seed(0)
+    qkv = (torch.randn(3, 50, 3, 128) + torch.tensor([0, key_offset, 0])[:, None]).flatten(2).bfloat16()
+    exact = qkv.double().requires_grad_()
+    q, k, v = exact.view(3, 50, 3, 2, 64).permute(2, 0, 3, 1, 4)
+    theirs = ((q @ k.mT / 8).softmax(-1) @ v).transpose(1, 2).flatten(2)
+    ours, direction = ops.attention(qkv.requires_grad_(), heads=2), torch.randn(3, 50, 128).bfloat16()
+    assert plain.gap(ours, theirs) < 1e-2
+    (gradient,), (expected,) = torch.autograd.grad(ours, qkv, direction), torch.autograd.grad(theirs, exact, direction)
+    assert plain.gap(gradient, expected) < 2e-2
