@@ -156,6 +156,18 @@ rules:
     mmrl_beta: 0.9
     mmrl_lambda: 0.1
 
+  # These two count steps, and take no `epochs` from here. TwoStage is a subclass of CLIPLoRA.
+  - when: {trainer: CLIPLoRA}
+    OPTIM.NAME: adamw
+    OPTIM.WEIGHT_DECAY: 0.01
+    OPTIM.WARMUP_EPOCH: 0
+    TRAINER.CLIPLORA.STEPS_PER_SHOT: 500
+    lr: 0.0002
+    template: a photo of a {}.
+  - {when: {trainer: TwoStage}, TRAINER.TWOSTAGE.STEPS_PER_SHOT: 300}
+
+  - {when: {trainer: LinearProbe}, epochs: 0}
+
   # ATPrompt.
   - {when: {anchored: true}, init: ""}
 

@@ -72,9 +72,11 @@ class Feed:
         """What identifies the images and their labels, wherever the files lie."""
         return self.images.digests.tobytes() + self.labels.tobytes()
 
-    def steps(self, batch_size: int) -> int:
-        """Steps in an epoch: the last partial batch is dropped."""
-        return len(self) // batch_size if self.loader is None else len(self.loader)
+    def steps(self, batch_size: int, keep_last: bool = False) -> int:
+        """Steps in an epoch. The last partial batch is dropped, unless `keep_last`; Dassl's loaders always drop it."""
+        if self.loader is not None:
+            return len(self.loader)
+        return -(-len(self) // batch_size) if keep_last else len(self) // batch_size
 
     def labels_of(self, views: Views | Loaded) -> Tensor:
         return upload(self.labels[views.index], self.images.device)

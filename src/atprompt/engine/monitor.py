@@ -20,21 +20,26 @@ class Monitor:
     def __init__(self, folder: Path, first_epoch: int, epochs: int, steps: int, every: int) -> None:
         self.epochs, self.steps, self.every = epochs, steps, every
         self.done = self.first = first_epoch * steps
+        self.last = epochs * steps
         folder.mkdir(exist_ok=True)
         # Written in this thread, unlike SummaryWriter's, so that a full disk is an error and not a stall.
         self.writer = RecordWriter((folder / f"events.out.tfevents.{time.time_ns()}").open("wb", buffering=0))
         self._event(file_version="brain.Event:2")
         restart = SessionLog(status=SessionLog.START)  # makes TensorBoard drop a broken run's later steps
         self._event(step=self.first, session_log=restart)
-        self.bar = progress("Training", epochs * steps, self.first)
+        self.bar = progress("Training", self.last, self.first)
         self.started = time.monotonic()
+
+    def end_at(self, steps: int) -> None:
+        """For a run whose last epoch is cut short, so that it takes `steps` in all."""
+        self.last = self.bar.total = steps
 
     def add(self, names: list[str], values: Tensor, rate: float) -> None:
         epoch, step = divmod(self.done, self.steps)
         self.total: Tensor = self.total + values if step else values.clone()
         self.done += 1
         self.bar.update()
-        if (step + 1) % self.every and step + 1 < self.steps:
+        if (step + 1) % self.every and step + 1 < self.steps and self.done < self.last:
             return
         require(
             self.total.isfinite().all(),
@@ -43,7 +48,7 @@ class Monitor:
         )
         means = dict(zip(names, (self.total / (step + 1)).tolist()))
         pace = (time.monotonic() - self.started) / (self.done - self.first)
-        eta = timedelta(seconds=round(pace * (self.epochs * self.steps - self.done)))
+        eta = timedelta(seconds=round(pace * (self.last - self.done)))
         shown = " ".join(f"{name} {value:.4f}" for name, value in means.items())
         say(f"epoch [{epoch + 1}/{self.epochs}] batch [{step + 1}/{self.steps}] {shown} lr {rate:.4e} eta {eta}")
         self.write("train", means | {"lr": rate}, self.done - 1)

@@ -16,22 +16,26 @@ GROWTH_STEPS = 2000  # as in PyTorch's GradScaler
 SCALE_RANGE = (2.0**-10, 2.0**24)
 
 
-def learning_rate(optim: CfgNode, base: float, epoch: int, epochs: int) -> float:
-    """The rate of `epoch`, counted from 0. After a warm-up, the schedule starts from its beginning."""
+def learning_rate(optim: CfgNode, base: float, epoch: float, epochs: float, final: float = 0.0) -> float:
+    """The rate of `epoch`, counted from 0. After a warm-up, the schedule starts from its beginning.
+
+    A schedule by step passes fractions of an epoch. A cosine ends at the rate `final`, or at `base` if that is lower.
+    """
     warmup = max(optim.WARMUP_EPOCH, 0)
     if epoch < warmup:
         if optim.WARMUP_TYPE == "constant":
             return optim.WARMUP_CONS_LR
         return base * epoch / warmup if epoch else optim.WARMUP_MIN_LR
 
-    def decay(epoch: int) -> float:
+    def decay(epoch: float) -> float:
         if optim.LR_SCHEDULER == "cosine":
             return (1 + math.cos(math.pi * epoch / epochs)) / 2
         if optim.LR_SCHEDULER == "multi_step":
             return optim.GAMMA ** sum(0 <= milestone <= epoch for milestone in optim.STEPSIZE)
         return optim.GAMMA ** (epoch // (optim.STEPSIZE[-1] if optim.STEPSIZE[-1] > 0 else epochs))
 
-    return base * (decay(epoch - warmup) if optim.WARMUP_RECOUNT else decay(epoch) / decay(warmup))
+    floor = min(final, base) if optim.LR_SCHEDULER == "cosine" else 0.0
+    return floor + (base - floor) * (decay(epoch - warmup) if optim.WARMUP_RECOUNT else decay(epoch) / decay(warmup))
 
 
 @dataclass
@@ -77,6 +81,11 @@ class Optimizer:
     def set_epoch(self, epoch: int, epochs: int) -> None:
         for group in self.groups:
             group.rate.fill_(learning_rate(self.optim, group.base_rate, epoch, epochs))
+
+    def set_rate(self, rate: float) -> None:
+        """Put `rate` in the place of OPTIM.LR. Each group keeps its multiple."""
+        for group in self.groups:
+            group.rate.fill_(rate * group.base_rate / self.optim.LR if self.optim.LR else rate)
 
     def descend(self, loss: Tensor) -> None:
         """One update of this optimiser's own parameters."""

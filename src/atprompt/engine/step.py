@@ -41,6 +41,10 @@ class Step:
         self.graph.replay()
         return self.output
 
+    def record_again(self) -> None:
+        """Forget the recording, because `update` does something else from now on."""
+        self.count, self.graph = 0, None
+
     def _run(self, batch: Batch) -> Tensor:
         scalars = self.update(batch)
         self.names = list(scalars)
