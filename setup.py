@@ -15,7 +15,7 @@ setup(
     python_requires=">=3.11",
     packages=[*find_packages("src"), *(f"atprompt.{folder}" for folder in MAPPED)],
     package_dir={"": "src", **{f"atprompt.{folder}": folder for folder in MAPPED}},
-    package_data={"atprompt": ["py.typed"], "atprompt.configs": ["**/*.yaml", "*.csv"]},
+    package_data={"atprompt": ["py.typed", "classifier/*.html"], "atprompt.configs": ["**/*.yaml", "*.csv"]},
     install_requires=Path("requirements.txt").read_text().splitlines(),
     extras_require={
         "dassl": ["pandas"],  # Dassl's other imports are ours too, but for wilds: see docs/dassl.md

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
+from dataclasses import replace
 from pathlib import Path
 
 from yacs.config import CfgNode
@@ -13,6 +14,7 @@ from atprompt.data.download import Part
 from atprompt.data.items import Splits, draw_shots
 from atprompt.data.labelled import LabelledImages, read_labelled
 from atprompt.data.rows import ReadOptions
+from atprompt.engine.declaration import TRAINERS
 from atprompt.errors import require
 from atprompt.images.reading import PhotoReader
 
@@ -37,13 +39,20 @@ def read_options(cfg: CfgNode) -> ReadOptions:
     return ReadOptions(**{key.lower(): cfg.DATASET.get(key, "") for key in keys})
 
 
+def self_trains(cfg: CfgNode) -> bool:
+    """Whether this run learns from the images that have no label. They may be of any class, so it needs all classes."""
+    name = cfg.TRAINER.NAME
+    is_able = name in TRAINERS and "TRAINER.BLEND.SELF_TRAIN" in TRAINERS[name].own_options()
+    return is_able and cfg.TRAINER.BLEND.SELF_TRAIN and cfg.DATASET.SUBSAMPLE_CLASSES not in ("base", "new")
+
+
 class ImageFolder(Dataset):
     id = "image_folder"
     folder = ""
 
     title: str  # what reports call the data
     summary: list[str]  # what was understood of it
-    unlabelled: list[str]  # the paths of its images without labels
+    unlabelled: list[str]  # the paths of its images without labels, if the trainer learns from those
 
     @classmethod
     def parts(cls) -> list[Part]:
@@ -61,7 +70,9 @@ class ImageFolder(Dataset):
     def choose(self, home: Path, cfg: CfgNode) -> Splits:
         shots, hold_out = cfg.DATASET.NUM_SHOTS, cfg.DATASET.get("HOLD_OUT", True)
         data = _given.get() or for_training(read_labelled(home, read_options(cfg)), hold_out, shots)
+        data = replace(data, uses_unlabelled=self_trains(cfg))
         self.title = cfg.DATASET.get("TITLE") or data.title
-        self.summary, self.unlabelled, self.pixel_range = data.summary(), data.unlabelled, data.pixel_range
+        self.summary, self.pixel_range = data.summary(), data.pixel_range
+        self.unlabelled = data.unlabelled if data.uses_unlabelled else []
         self.read_image = PhotoReader.for_input(cfg.INPUT.SIZE[0], cfg.INPUT.RRCROP_SCALE[0], data.pixel_range)
         return draw_shots(data.splits, shots, cfg.SEED) if shots > 0 else data.splits

@@ -109,7 +109,7 @@ def test_no_image_is_scored_by_a_prompt_that_saw_it_or_its_copy(build, tmp_path,
     assert scored_by[0] == scored_by[6] and sorted(np.concatenate(seen)) == list(range(13))
 
 
-def test_the_pile_holds_no_test_image_and_is_part_of_the_run(train, tmp_path):
+def test_the_pile_holds_no_test_image_and_is_part_of_the_run(train, build, tmp_path):
     write_classes(tmp_path, "ab", 8)
     rows = [
         f"{name}/{i}.jpg,{name if i < 5 else ''},{'test' if i == 4 else 'train'}" for name in "ab" for i in range(8)
@@ -117,7 +117,9 @@ def test_the_pile_holds_no_test_image_and_is_part_of_the_run(train, tmp_path):
     (tmp_path / "labels.csv").write_text("\n".join(["path,label,split", *rows]))
     (tmp_path / "a/7.jpg").write_bytes((tmp_path / "a/4.jpg").read_bytes())
     settings = own_images(tmp_path / "labels.csv") | {"TEST.NO_TEST": False}
-    assert "of 5 unlabelled images" in train("Blend", **settings)
+    assert "of 6 unlabelled images" in train("Blend", **settings)
+    pile = build("Blend", **settings).pile.items
+    assert len(pile) == 5 and str(tmp_path / "a/7.jpg") not in [item.impath for item in pile]
     picture(1, 77).save(tmp_path / "b/7.jpg")
     train("Blend", **settings, fails="not the same unlabelled images")
 

@@ -9,9 +9,7 @@ from pathlib import Path
 import open_clip
 import plain
 import pytest
-from miniatures import picture, write_classes
-
-from atprompt.config import recipes
+from fitted import picture, write_classes
 
 ROOT = Path(__file__).parents[1]
 
@@ -33,20 +31,30 @@ def test_a_new_method_in_under_50_lines(mini, tmp_path):
     assert all("overlap" in log.read_text() for log in tmp_path.glob("output/base2new/train_base/**/log.txt"))
 
 
-def test_the_classifier_page(cli, mini, tmp_path, monkeypatch):
+def test_the_classifier_page(cli, mini, teacher, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setitem(recipes._table()["rules"][0], "MODEL.BACKBONE.NAME", mini)
+    monkeypatch.setattr("atprompt.classifier.plan.DEFAULT_TOWERS", (mini, teacher))
     made = plain.clip(mini), None, open_clip.image_transform(32, is_train=False)
     monkeypatch.setattr(open_clip, "create_model_and_transforms", lambda *args, **kwargs: made)
     write_classes(tmp_path / "photos", ["cat", "dog"], 6)
-    write_classes(tmp_path, ["new"], 3)
+    write_classes(tmp_path / "more", ["cat", "dog"], 2, first=10)
+    write_classes(tmp_path, ["new"], 3, first=20)
     picture(0, 77).save("cat.jpg")
-    usage, exported = examples("classifier.md")
+    usage, estimator, onnx, weights = examples("classifier.md")
     exec(usage, names := {})
     assert names["logits"].shape == (3, 2) and names["scores"].accuracy == 100
-    cli("export", "saved", "-o", "weights.safetensors")
-    exec(exported, names)
-    assert names["logits"].argmax().item() == 0
+    exec(estimator, names)
+    assert names["accuracies"].mean() == 1
+
+    cli("export", "saved", "-o", "model.onnx")
+    assert len(onnx.splitlines()) <= 12
+    without_pytorch = f"import sys; sys.modules['torch'] = None\n{onnx}"
+    assert subprocess.check_output([sys.executable, "-c", without_pytorch], text=True).split()[0] == "cat"
+
+    cli("fit", "photos", "-o", "prompt", "--trainer", "ATPKgCoOp", "--backbone", mini, "--epochs", 10)
+    cli("export", "prompt", "-o", "weights.safetensors")
+    exec(weights, names)
+    assert plain.gap(names["logits"], names["atprompt"].load("prompt", "fp32").logits("cat.jpg")) < 1e-3
 
 
 @pytest.mark.parametrize("page", [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))], ids=lambda page: page.name)

@@ -9,8 +9,8 @@ import pytest
 import torch
 import xxhash
 from filelock import FileLock
-from fitted import CLASSES, IMAGES
-from miniatures import picture, save, write_classes
+from fitted import CLASSES, IMAGES, picture, write_classes
+from miniatures import save
 from PIL import Image
 
 import atprompt
@@ -30,7 +30,7 @@ def test_fit_is_quiet_and_changes_no_global_state(photos, mini, capfd, tmp_path,
     assert (states[2] == np.random.get_state()[1]).all() and capfd.readouterr() == ("", "") and not os.listdir()
     assert (classifier.classes, classifier.attributes) == (CLASSES, ["size"])
     assert [prediction.label for prediction in classifier.predict(IMAGES)] == CLASSES
-    assert (classifier.evaluation.accuracy, len(classifier.evaluation.labels)) == (100, 8)
+    assert (classifier.evaluation.accuracy, len(classifier.evaluation.labels)) == (100, 40)
     classifier.save("saved")
     shutil.move("saved", "moved")
     assert torch.equal(atprompt.load("moved").logits(IMAGES), classifier.logits(IMAGES))
@@ -42,7 +42,12 @@ def test_the_fit_command(cli, photos, mini, tmp_path):
     command = ["fit", photos, "-o", tmp_path / "model", "--backbone", mini, "--epochs", 1, "--shots", 3]
     out = cli(*command, "--attributes", "search", "TRAINER.SEARCH.BASES", "size,mood", "TRAINER.SEARCH.MIN_STEPS", 3)
     assert "zero-shot CLIP" in out and "Precision" in out
-    assert sorted(os.listdir(tmp_path / "model")) == ["confusion.png", "model.safetensors", "results.json"]
+    assert sorted(os.listdir(tmp_path / "model")) == [
+        "confusion.png",
+        "model.safetensors",
+        "report.html",
+        "results.json",
+    ]
     assert set(atprompt.load(tmp_path / "model").attributes) <= {"size", "mood"}
     cli(*command, fails="already holds a model")
     cli("fit", photos, "-o", photos, fails="not an empty folder")
@@ -88,7 +93,7 @@ def test_a_model_among_the_photos_is_no_class_and_odd_endings_are_images(cli, mi
     monkeypatch.chdir(write_classes(tmp_path, ["a", "b"], 5))
     os.rename("a/0.jpg", "a/scraped")
     for output in ("model", "again"):
-        assert "Trained on 8 images" in cli("fit", ".", "-o", output, "--backbone", mini, "--epochs", 1)
+        assert "Trained on 10 images" in cli("fit", ".", "-o", output, "--backbone", mini, "--epochs", 1)
     assert atprompt.load("again").classes == ["a", "b"]
     with FileLock("busy/.unfinished/lock"):
         cli("fit", ".", "-o", "busy", "--backbone", mini, fails="Another process")
@@ -123,7 +128,9 @@ def test_fit_and_train_read_a_table_alike(cli, mini, tmp_path):
     flags = ["--backbone", mini, "--epochs", 1, "--label-column", "kind"]
     assert "Numbers mean nothing" in cli("fit", table, "-o", tmp_path / "numbers", *flags)
     out = cli("fit", table, "-o", tmp_path / "named", *flags, "--class-names", tmp_path / "names.txt")
-    assert out.startswith("2 classes, from labels.csv (labels in 'kind', images in 'file'): cat, lynx\nImages: 8 train")
+    assert out.startswith(
+        "2 classes, from labels.csv (labels in 'kind', images in 'file'): cat, lynx\nImages: 10 train"
+    )
     classifier = atprompt.fit(table, backbone=mini, epochs=3, label_column="kind", class_names=["lynx", "cat"])
     assert classifier.summary == out.splitlines()[:2] and classifier.predict(IMAGES[0])[0].label == "lynx"
     flags = ["--trainer", "ZeroshotCLIP", "--dataset", "image_folder", "--root", table, "--backbone", mini]

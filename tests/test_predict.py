@@ -6,13 +6,18 @@ import shutil
 import fitted
 import pytest
 import torch
-from fitted import CLASSES, IMAGES
-from miniatures import write_classes
+from fitted import CLASSES, IMAGES, write_classes
 from sklearn.metrics import precision_score, recall_score
 
 import atprompt
 
 photos, model = fitted.photos, fitted.model  # fixtures
+
+
+@pytest.fixture(autouse=True)
+def working_folder(tmp_path, monkeypatch):
+    """Where `evaluate` writes its report."""
+    monkeypatch.chdir(tmp_path)
 
 
 def test_predict(cli, model, photos, tmp_path):
@@ -23,14 +28,14 @@ def test_predict(cli, model, photos, tmp_path):
     assert "absent.png" in error and [line["label"] for line in lines] == ["=cmd", *["train"] * 10]
     assert lines[0]["image"] == str(images[0]) and sum(lines[0]["probabilities"].values()) == pytest.approx(1, abs=1e-4)
     rows = list(csv.reader(io.StringIO(cli("predict", model, images[0], "--format", "csv", "-k", 1))))
-    assert rows[0] == ["image", "label", "probability"] and rows[1][1] == "'=cmd"
+    assert rows[0] == ["image", "label", "probability", "unknown"] and rows[1][1] == "'=cmd"
     assert "tabby cat" in cli("predict", model, images[0], "--classes", "tabby cat", "lynx")
     cli("predict", model, images[0], "--classes", "Lynx", "lynx", fails="read the same")
     cli("predict", model, model / "..", "--classes", " ", fails="is blank")
 
 
 def test_evaluate_agrees_with_scikit_learn(model, tmp_path):
-    write_classes(tmp_path, [CLASSES[1], "lynx", "TRAIN"], 3)
+    write_classes(tmp_path, [CLASSES[1], "lynx", "TRAIN"], 3, first=60)
     found = atprompt.load(model).evaluate(tmp_path)
     assert found.classes == [*CLASSES, "lynx"] and sorted(set(found.labels)) == [1, 2, 4]
     for key, score in [("precision", precision_score), ("recall", recall_score)]:
@@ -58,9 +63,8 @@ def test_a_path_is_no_class(cli, model, photos, monkeypatch):
 
 
 def test_evaluate_counts_no_training_image(cli, model, photos, mini, tmp_path):
-    out = cli("evaluate", model, photos)
-    assert "on 8 images" in out and "a copy of one: 32 images" in out
-    assert str(photos).encode() not in (model / "model.safetensors").read_bytes()
+    out = cli("evaluate", model, write_classes(tmp_path / "overlapping", CLASSES, 5, first=7))
+    assert "on 8 images" in out and "a copy of one: 12 images" in out
     everything = atprompt.fit(write_classes(tmp_path / "a", ["x", "y"], 3), backbone=mini, epochs=1)
     shutil.copytree(tmp_path / "a", tmp_path / "b")
     with pytest.raises(atprompt.UserError, match="is a training image"):

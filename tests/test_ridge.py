@@ -269,7 +269,9 @@ def test_doubtful_images_are_worth_labelling_but_not_their_copies_or_junk():
     clear = task.draw(2)[0]
     between = [[(part[[0, 0, 4]] + part[[2, 2, 6]]) / 2 for part in tower] for tower in clear]
     assert not head.unknown(between).any()
-    order = ridge.worth_labelling(head, concatenated(clear, between, Task(seed=1).draw(1)[0])).tolist()
+    pile = concatenated(clear, between, Task(seed=1).draw(1)[0])
+    best, second = head(pile).softmax(1).topk(2).values.T
+    order = ridge.worth_labelling(best - second, head.unknown(pile), ridge.inputs.unit_finals(pile)).tolist()
     assert sorted(order) == list(range(18))
     assert set(order[:2]) in ({10, 12}, {11, 12})
     assert set(order[-5:]) == set(range(13, 18))

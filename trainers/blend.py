@@ -24,13 +24,15 @@ from atprompt.backbones import sources
 from atprompt.backbones.backbone import Backbone, load_backbone
 from atprompt.config.options import Option
 from atprompt.console import progress, say
-from atprompt.data.copies import copy_groups
+from atprompt.data.class_names import some
+from atprompt.data.copies import copy_groups, survey
 from atprompt.data.items import Item
 from atprompt.engine.feed import Feed
 from atprompt.engine.identity import data_digest
 from atprompt.engine.method import PRECISION_KEYS, Method, Scorer, unit
 from atprompt.engine.trainer import Trainer
 from atprompt.errors import require
+from atprompt.formats import printable
 from atprompt.images.features import FrozenEncoder, JointEncoder
 from atprompt.images.loaded import Loaded
 from atprompt.images.reading import UnreadableImage, refuse_unreadable
@@ -104,7 +106,7 @@ class RidgeHead(Method):
     def zero_shot_text(self, classes: Sequence[str]) -> Tensor:
         if self.state and "zero-shot" in self.state.text and list(classes) == self.classes:
             return self.state.text["zero-shot"]
-        return unit(stored_template_features(self.clip, self.cfg.DATASET.TEMPLATE, classes))
+        return super().zero_shot_text(classes)
 
     def text(self, classes: Sequence[str]) -> Tensor:
         """The prior's class features."""
@@ -194,6 +196,7 @@ class Blend(Trainer):
     model: RidgeHead
     fitted: ridge.Fit
     zero_shot: Tensor | None
+    unreadable_unlabelled: Sequence[str] = ()
 
     @classmethod
     def choose_settings(cls, cfg: CfgNode) -> None:
@@ -207,11 +210,14 @@ class Blend(Trainer):
     def pile(self) -> Feed | None:
         """The unlabelled images, without copies of labelled ones: a test image must not shape the model."""
         paths = getattr(self.dataset, "unlabelled", [])
-        if not (paths and self.cfg.TRAINER.BLEND.SELF_TRAIN and self.cfg.DATASET.SUBSAMPLE_CLASSES == "all"):
+        if not paths:
             return None
         labelled = [item.impath for feed in self.feeds.values() for item in feed.items]
-        originals = copy_groups(labelled + paths)[len(labelled) :]
-        items = [Item(path, 0, "") for path, original in zip(paths, originals) if original >= len(labelled)]
+        found = survey(labelled + paths)
+        self.unreadable_unlabelled = [path for path in paths if not found[path]]
+        readable = [path for path in paths if found[path]]
+        originals = copy_groups(labelled + readable, found)[len(labelled) :]
+        items = [Item(path, 0, "") for path, original in zip(readable, originals) if original >= len(labelled)]
         return self.data.feed(items) if items else None
 
     def fingerprints(self) -> dict[str, str]:
@@ -220,8 +226,8 @@ class Blend(Trainer):
         }
         return found | ({} if self.loaded else {"unlabelled images": data_digest([], self.pile)})
 
-    def encoded(self, feed: Feed) -> Tensor:
-        """`encode`'s rows of all the feed's images, on the CPU. Unreadable images are all named at once."""
+    def encoded(self, feed: Feed) -> tuple[Tensor, list[UnreadableImage]]:
+        """`encode`'s rows of the feed's readable images, on the CPU, and what is wrong with the others."""
         failed: dict[int, UnreadableImage] = {}
         feed.images.failed = failed
         feed.images.host_room = feed.images.device_room = 0  # nothing reads them again
@@ -230,8 +236,27 @@ class Blend(Trainer):
             for views in feed.centred():
                 rows[torch.from_numpy(views.index)] = self.model.encode_views(views).cpu()
                 bar.update(len(views))
-        refuse_unreadable([failed[index] for index in sorted(failed)], "nothing was trained")
-        return rows
+        if failed:
+            rows = rows[[index for index in range(len(feed)) if index not in failed]]
+        return rows, [failed[index] for index in sorted(failed)]
+
+    def encoded_pile(self) -> Tensor | None:
+        """Unreadable images are passed over, since a pile is seldom tidy."""
+        if not self.pile:
+            return None
+        rows, errors = self.encoded(self.pile)
+        self.unreadable_unlabelled = [*self.unreadable_unlabelled, *(error.name for error in errors)]
+        return rows if len(rows) else None
+
+    def pile_remarks(self) -> list[str]:
+        """After `train`: what became of the unlabelled images."""
+        given, unreadable = len(getattr(self.dataset, "unlabelled", [])), list(self.unreadable_unlabelled)
+        lines = [f"Self-trained on {self.fitted.pile_used:,} of {given:,} unlabelled images."] if given else []
+        if self.fitted.pile_used < given - len(unreadable):
+            lines[0] += " Copies, and images that are unknown or in doubt, are left out."
+        if unreadable:
+            lines.append(printable(f"Skipped unlabelled images that cannot be read: {some(unreadable, 20)}"))
+        return lines
 
     def prior_of(self, images: Tensor, text: Tensor | None) -> ridge.Prior | None:
         """As a function of row indices, since images × classes may be too many to hold."""
@@ -246,13 +271,15 @@ class Blend(Trainer):
     def finish_model(self) -> None:
         model, feed = self.model, self.feeds["train"]
         model.state = None
-        images = self.encoded(feed)
-        pile = self.encoded(self.pile) if self.pile else None
+        images, errors = self.encoded(feed)
+        refuse_unreadable(errors, "nothing was trained")
+        pile = self.encoded_pile()
         digests = feed.images.digests.view(np.int64)
         groups = torch.tensor(copy_groups([item.impath for item in feed.items]) if self.data.is_users_own else digests)
         text: dict[str, Tensor] = {}
         if self.clip.has_text:
-            text = {"zero-shot": model.zero_shot_text(model.classes), "prior": model.text(model.classes).detach()}
+            names = unit(stored_template_features(self.clip, self.cfg.DATASET.TEMPLATE, model.classes))
+            text = {"zero-shot": names, "prior": model.text(model.classes).detach() if self.takes_steps else names}
         self.fitted = ridge.fit(
             model.by_tower(images),
             torch.from_numpy(feed.labels),
@@ -268,8 +295,8 @@ class Blend(Trainer):
         self.zero_shot = (
             torch.cat([zero_shot(rows).argmax(1).cpu() for rows in chunks]) if callable(zero_shot) else None
         )
-        if pile is not None:
-            say(f"Self-trained on {self.fitted.pile_used:,} of {len(pile):,} unlabelled images")
+        for line in self.pile_remarks():
+            say(line)
 
     def trained_parameters(self) -> int:
         return super().trained_parameters() + (sum(self.model.encoder.sizes) + 1) * self.num_classes

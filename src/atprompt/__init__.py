@@ -6,13 +6,23 @@ from typing import TYPE_CHECKING, Any
 from atprompt.errors import UserError
 
 if TYPE_CHECKING:
-    from atprompt.classifier.classifier import Classifier, load
+    from atprompt.classifier.classifier import Classifier, Prediction
+    from atprompt.classifier.estimator import Estimator
+    from atprompt.classifier.evaluation import Evaluation
     from atprompt.classifier.fitting import fit
+    from atprompt.classifier.loading import load
 
 __version__ = "0.1.0"
-__all__ = ["Classifier", "UserError", "fit", "load"]
+__all__ = ["Classifier", "Estimator", "Evaluation", "Prediction", "UserError", "fit", "load"]
 
-_HOMES = {"Classifier": "classifier", "load": "classifier", "fit": "fitting"}
+_HOMES = {
+    "Classifier": "classifier",
+    "Prediction": "classifier",
+    "Estimator": "estimator",
+    "Evaluation": "evaluation",
+    "load": "loading",
+    "fit": "fitting",
+}
 
 
 def __getattr__(name: str) -> Any:

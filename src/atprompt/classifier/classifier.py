@@ -2,21 +2,26 @@
 
 import os
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
 from itertools import islice
 from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any, NamedTuple
 
 import torch
-from PIL import Image
 from torch import Tensor
 
 from atprompt.backbones.devices import pick_device
+from atprompt.classifier import downloads
 from atprompt.classifier.evaluation import Evaluation
+from atprompt.classifier.labelling import Shortlist
 from atprompt.data.class_names import check_names, is_number, match_names, name_key, some
 from atprompt.data.dividing import for_evaluation
 from atprompt.data.folders import expand
-from atprompt.data.labelled import read_labelled
+from atprompt.data.given import Staging, read_given
+from atprompt.data.items import Item
+from atprompt.data.labelled import LabelledImages
 from atprompt.data.rows import ClassNames, ReadOptions
 from atprompt.engine import leaks, models
 from atprompt.engine.declaration import TRAINERS
@@ -24,37 +29,69 @@ from atprompt.engine.evaluation import check_logits, evaluate
 from atprompt.engine.feed import CHUNK, Feed
 from atprompt.engine.method import Method, Scorer
 from atprompt.engine.resolve import BACKBONE
-from atprompt.errors import UserError, require
+from atprompt.errors import require
 from atprompt.formats import printable
-from atprompt.images.reading import ImageLike, PhotoReader, UnreadableImage, refuse_unreadable
+from atprompt.images.in_memory import each_image, snapshot
+from atprompt.images.reading import PhotoReader, UnreadableImage, refuse_unreadable
 from atprompt.images.views import ImageSet
-from atprompt.releases.models import known_classes, omitted_settings
 from atprompt.runs.checkpoint import Checkpoint
 from atprompt.runs.folder import RunFolder
 
 PathLike = str | os.PathLike[str]
-Images = ImageLike | Iterable[ImageLike]
+Images = Any  # one or many of: a path, a folder, a PIL image, an array, a tensor, bytes, an open file
 
 
 @dataclass(frozen=True)
 class Prediction:
-    image: ImageLike
+    """What a classifier says of one image.
+
+    Attributes:
+        image: As it was given; or its path, if it was found in a folder.
+        label: The likeliest class, even for an unknown image.
+        probabilities: Of the likeliest classes, in falling order.
+        unknown: The label is a trained class, but the image is unlike all training images, so it is probably none of
+            the classes. Only Blend and ATPBlend can tell.
+    """
+
+    image: Any
     label: str
-    probabilities: dict[str, float]  # the likeliest classes, in falling order
+    probabilities: dict[str, float]
+    unknown: bool = False
+
+
+class Encoded(NamedTuple):
+    """A batch of images as they were given, and their rows from the model's `encode`."""
+
+    images: list[Any]
+    rows: Tensor
 
 
 class Classifier:
-    """Images are paths, folders or PIL images, one or many. `classes` are any names; by default, the trained ones."""
+    """A trained model, from `fit` or `load`. A pickle of it holds its checkpoint, and only names its towers.
+
+    `images` are one or many paths, folders, PIL images, arrays, tensors, bytes or open files. `classes` are any names,
+    and by default the trained ones.
+
+    Attributes:
+        evaluation: From `fit`, its test or its cross-validation.
+        summary: From `fit`, what it understood of its data.
+        training_images: From `fit`, how many labelled images it trained on.
+    """
 
     def __init__(self, model: Method, checkpoint: Checkpoint) -> None:
         self.model, self.checkpoint = model, checkpoint
-        self.evaluation: Evaluation | None = None  # `fit` leaves its held-out results here
-        self.summary: list[str] = []  # and here, what it understood of its data
-        self.training_images = 0  # and here, how many images it trained on
+        self.evaluation: Evaluation | None = None
+        self.summary: list[str] = []
+        self.training_images = 0
         self._scorer: tuple[list[str], Scorer] | None = None
 
     def __repr__(self) -> str:
-        return f"Classifier({self.checkpoint.trainer} on {self.model.clip.name}, {len(self.classes):,} classes)"
+        towers = " + ".join(backbones_of(self.checkpoint, self.model.clip.name))
+        return f"Classifier({self.checkpoint.trainer} on {towers}, {len(self.classes):,} classes)"
+
+    def __reduce__(self) -> tuple[Callable[..., "Classifier"], tuple[Any, ...]]:
+        clip, checkpoint = self.model.clip, replace(self.checkpoint, source="The pickled model")
+        return _unpickled, (checkpoint, clip.name, self.model.options.PREC, clip.device.type == "cuda")
 
     @property
     def classes(self) -> list[str]:
@@ -78,7 +115,7 @@ class Classifier:
     def names(self, classes: Sequence[str] | None) -> list[str]:
         require(not isinstance(classes, str), f"`classes` takes a list of names, such as [{classes!r}].")
         names = self.classes if classes is None else list(classes)
-        require(names, "There are no class names to choose from. Give some as `classes`.")
+        require(names, "There are no class names to choose from. Give some with --classes, or as `classes`.")
         return names
 
     def trained_names(self, classes: Sequence[str] | None) -> list[str | None]:
@@ -105,54 +142,98 @@ class Classifier:
             self._scorer = names, self.model.scorer(self._as_trained(names))
         return self._scorer[1]
 
+    def trained_mask(self, classes: Sequence[str] | None) -> Tensor:
+        """Which names are trained classes. Only an image that is given to one of those can be unknown.
+
+        An image of an unseen class is far from the training images too, and that is no news.
+        """
+        return torch.tensor([name is not None for name in self.trained_names(classes)])
+
     @torch.no_grad()
-    def _batches(
-        self, images: Images, score: Scorer, skipped: list[UnreadableImage] | None = None
-    ) -> Iterator[tuple[list[ImageLike], Tensor]]:
-        """Sources and their logits, a batch at a time. Given `skipped`, unreadable images go there."""
-        sources = expand([images] if isinstance(images, str | os.PathLike | Image.Image) else images)
-        device = self.model.clip.device
-        while batch := list(islice(sources, CHUNK * self.model.clip.batch)):
+    def _encoded(self, images: Images, skipped: list[UnreadableImage] | None = None) -> Iterator[Encoded]:
+        """A batch at a time. Given `skipped`, unreadable images go there."""
+        clip = self.model.clip
+        remaining = ((image, snapshot(image)) for image in expand(each_image(images)))
+        while batch := list(islice(remaining, CHUNK * clip.batch)):
+            given, sources = zip(*batch)
             failed: dict[int, UnreadableImage] = {}
-            views = ImageSet(batch, device, self.read_image, failed=None if skipped is None else failed).centred()
-            logits = score(self.model.encode_views(views, store=False)).cpu()
-            check_logits(logits)
+            views = ImageSet(sources, clip.device, self.read_image, failed=None if skipped is None else failed)
+            rows = self.model.encode_views(views.centred(), store=False)
             good = [index for index in range(len(batch)) if index not in failed]
             if skipped is not None:
                 skipped += [failed[index] for index in sorted(failed)]
-            yield [batch[index] for index in good], logits[good]
+            if good:
+                yield Encoded([given[index] for index in good], rows[good])
 
+    @torch.no_grad()
     def logits(self, images: Images, classes: Sequence[str] | None = None) -> Tensor:
         """An images × classes tensor, on the CPU."""
-        parts = [logits for _, logits in self._batches(images, self.scorer(classes))]
-        return torch.cat([torch.empty(0, len(self.names(classes))), *parts])
+        score = self.scorer(classes)
+        parts = [score(batch.rows).cpu() for batch in self._encoded(images)]
+        logits = torch.cat([torch.empty(0, len(self.names(classes))), *parts])
+        check_logits(logits)
+        return logits
 
+    @torch.no_grad()
+    def embed(self, images: Images) -> Tensor:
+        """Unit vectors (images, width) on the CPU, whose dot products say how alike the images are."""
+        parts = [self.model.embedding(batch.rows).cpu() for batch in self._encoded(images)]
+        require(parts, "There are no images to embed.")
+        return torch.cat(parts)
+
+    @torch.no_grad()
     def stream(
         self,
         images: Images,
         classes: Sequence[str] | None = None,
         top_k: int = 5,
         skipped: list[UnreadableImage] | None = None,
+        shortlist: Shortlist | None = None,
     ) -> Iterator[Prediction]:
-        """Predictions one at a time, in bounded memory. Given `skipped`, unreadable images go there."""
+        """As `predict`, one at a time and in bounded memory.
+
+        Args:
+            skipped: If given, unreadable images go there, in place of raising an error.
+            shortlist: If given, it is shown every prediction.
+        """
         require(top_k > 0, f"top-k must be above 0, not {top_k}.")
         names, score = self.names(classes), self.scorer(self.distinct_names(classes))
-        for sources, logits in self._batches(images, score, skipped):
-            chances, indices = logits.softmax(1).topk(min(top_k, len(names)))
-            for source, row, which in zip(sources, chances.tolist(), indices.tolist()):
-                likeliest: dict[str, float] = defaultdict(float)  # ImageNet has two classes called "missile"
-                for index, chance in zip(which, row):
-                    likeliest[names[index]] += chance
-                yield Prediction(source, names[which[0]], dict(likeliest))
+        is_trained = self.trained_mask(classes)
+        for batch in self._encoded(images, skipped):
+            logits = score(batch.rows).cpu()
+            check_logits(logits)
+            probabilities = logits.softmax(1)
+            chances, indices = probabilities.topk(min(top_k, len(names)))
+            unknown = self.model.unknown(batch.rows).cpu() & is_trained[indices[:, 0]]
+            predictions = [
+                Prediction(image, names[which[0]], _by_name(names, which, row), is_unknown)
+                for image, which, row, is_unknown in zip(
+                    batch.images, indices.tolist(), chances.tolist(), unknown.tolist()
+                )
+            ]
+            if shortlist:
+                shortlist.add(predictions, probabilities, self.model.embedding(batch.rows).cpu())
+            yield from predictions
 
     def predict(self, images: Images, classes: Sequence[str] | None = None, top_k: int = 5) -> list[Prediction]:
+        """A prediction for each image, with the probabilities of its `top_k` likeliest classes."""
         return list(self.stream(images, classes, top_k))
+
+    def worth_labelling(
+        self, images: Images, classes: Sequence[str] | None = None, count: int = 100
+    ) -> list[Prediction]:
+        """The predictions of up to `count` images that are in doubt and unlike each other. Unknown ones come last."""
+        shortlist = Shortlist(count)
+        for _ in self.stream(images, classes, shortlist=shortlist):
+            pass
+        return shortlist.chosen()
 
     def evaluate(
         self,
-        data: PathLike,
+        data: Any,
         classes: Sequence[str] | None = None,
         *,
+        labels: Iterable[Any] | None = None,
         label_column: str = "",
         path_column: str = "",
         image_root: PathLike = "",
@@ -161,42 +242,41 @@ class Classifier:
     ) -> Evaluation:
         """Score labelled images: their test split, else their validation split, else all of them.
 
-        Images that the model was trained on, and their copies, are left out.
+        Images that the model was trained on, and their copies, are left out. Features go through the feature store.
 
         Args:
-            data: A folder or a table, in any form that `fit` takes.
+            data: In any form that `fit` takes.
             classes: The names to choose among. By default, the trained classes and any others in `data`.
-            label_column, path_column, image_root, class_names: As for `fit`.
+            labels, label_column, path_column, image_root, class_names: As for `fit`.
             verbose: Print what was understood of the data, which is also the result's `summary`.
         """
-        names = self.names(classes)
+        names = self.classes if classes is None else self.names(classes)
         options = ReadOptions(label_column, path_column, os.fspath(image_root), class_names)
-        labelled = for_evaluation(read_labelled(Path(data), options, names), self.training_digests)
-        items = labelled.splits.test
-        present = list(dict.fromkeys(item.classname for item in items))
-        unseen = [name for name, index in zip(present, match_names(present, names)) if index is None]
-        require(
-            unseen != present or not all(map(is_number, present)),
-            f"The labels of {data} are numbers, and the classes are {some(names)}. Name them with --class-names.",
-        )
-        require(classes is None or not unseen, f"{data} has images of {some(unseen)}, which are not among `classes`.")
-        labels = {name: index for name, index in zip(present, match_names(present, names)) if index is not None}
-        labels |= {name: index for index, name in enumerate(unseen, len(names))}
-        names += unseen
-        summary = labelled.summary() + self.naming_remarks(names)
-        if verbose:
-            print(*summary, sep="\n", flush=True)
+        with TemporaryDirectory() as scratch:
+            staging = Staging(Path(scratch))
+            labelled = for_evaluation(read_given(data, labels, options, staging, names), self.training_digests)
+            names, items = _numbered(labelled, names, may_add=classes is None)
+            summary = labelled.summary() + self.naming_remarks(names)
+            if verbose:
+                print(*summary, sep="\n", flush=True)
+            evaluation = self._scored(items, names)
+            return replace(evaluation, summary=summary, pixel_range=self.checkpoint.pixel_range).renamed(staging.names)
+
+    def _scored(self, items: list[Item], names: list[str]) -> Evaluation:
+        clip, paths = self.model.clip, [item.impath for item in items]
         failed: dict[int, UnreadableImage] = {}
-        clip = self.model.clip
-        images = ImageSet([item.impath for item in items], clip.device, self.read_image, failed=failed)
-        feed = Feed([item._replace(label=labels[item.classname]) for item in items], images, clip.batch)
-        verdicts = evaluate(self.model, feed, names, self.scorer(names), store=False)
+        feed = Feed(items, ImageSet(paths, clip.device, self.read_image, failed=failed), clip.batch)
+        has_learnt = TRAINERS[self.checkpoint.trainer].learns
+        verdicts = evaluate(self.model, feed, self._as_trained(names), self.scorer(names), zero_shot=has_learnt)
         refuse_unreadable([failed[index] for index in sorted(failed)], "nothing was scored")
-        return Evaluation(names, verdicts.labels.tolist(), verdicts.predictions.tolist(), summary=summary)
+        unknown = verdicts.unknown & self.trained_mask(names).numpy()[verdicts.predictions]
+        return Evaluation.of(verdicts._replace(unknown=unknown), names, paths)
 
     def naming_remarks(self, classes: Sequence[str] | None) -> list[str]:
         """Lines that list the names taken as other spellings of trained classes, and those taken as unseen."""
         names = self.names(classes)
+        if not self.classes:  # a bare backbone knows every class by name alone
+            return []
         respelled = [f"{name} as {read}" for name, read in zip(names, self._as_trained(names)) if name != read]
         unseen = [name for name, trained in zip(names, self.trained_names(names)) if trained is None]
         listed = {"Read as trained classes": respelled, "Not trained on, so known by name alone": unseen}
@@ -210,37 +290,42 @@ class Classifier:
         self.checkpoint.save(file)
 
 
-def load(
-    path: PathLike,
-    precision: str = "fp16",
-    *,
-    device: str | torch.device | None = None,
-    epoch: int | None = None,
-    backbone: str | None = None,
-    classes: Sequence[str] | None = None,
-    class_position: str | None = None,
-    head_weight: float | None = None,
-    teacher: PathLike | None = None,
-) -> Classifier:
-    """Open a run's folder, a saved model, or a checkpoint of the authors' code.
+def _by_name(names: list[str], indices: list[int], chances: list[float]) -> dict[str, float]:
+    added: dict[str, float] = defaultdict(float)  # ImageNet has two classes called "missile"
+    for index, chance in zip(indices, chances):
+        added[names[index]] += chance
+    return dict(added)
 
-    `precision="fp32"` turns off all reduced precision. `backbone` finds local weights that have moved. The authors'
-    files omit the backbone, the class position, DePT's λ (`head_weight`), AAPL's `classes` and PromptKD's `teacher`:
-    what is not given here is read from the run's log.txt, or else assumed to be the paper's, with a warning.
-    """
-    chosen = omitted_settings(class_position, head_weight, teacher) | (
-        {BACKBONE: os.fspath(backbone)} if backbone else {}
+
+def _numbered(labelled: LabelledImages, names: list[str], may_add: bool) -> tuple[list[str], list[Item]]:
+    """`names` with the data's further classes, and the test images with labels that index those."""
+    items = labelled.splits.test
+    present = list(dict.fromkeys(item.classname for item in items))
+    numbers = dict(zip(present, match_names(present, names)))
+    unseen = [name for name in present if numbers[name] is None]
+    require(
+        unseen != present or not all(map(is_number, present)),
+        f"The labels of {labelled.path} are numbers, which match no class. Name them with --class-names.",
     )
-    checkpoint = models.open_checkpoint(Path(path).expanduser(), epoch, chosen | known_classes(classes))
-    if classes and list(classes) != checkpoint.classes:
-        raise UserError(f"{path} records its own classes. Pass other names to `predict` or `logits` instead.")
-    for key, value in chosen.items():
-        applies = key == BACKBONE or key in TRAINERS[checkpoint.trainer].own_options()
-        agrees = key == BACKBONE or checkpoint.settings.setdefault(key, value) == value
-        require(
-            applies and agrees, f"{path} was trained by {checkpoint.trainer} without {key} {value!r}. Leave it out."
-        )
-    return Classifier(models.restore_alone(checkpoint, resolve_device(device), precision, chosen), checkpoint)
+    require(may_add or not unseen, f"{labelled.path} has images of {some(unseen)}, which are not among `classes`.")
+    labels = {name: number for name, number in numbers.items() if number is not None}
+    labels |= {name: number for number, name in enumerate(unseen, len(names))}
+    return names + unseen, [item._replace(label=labels[item.classname]) for item in items]
+
+
+def backbones_of(checkpoint: Checkpoint, backbone: str | None = None) -> list[str]:
+    """The names of a model's towers. `backbone` stands in for the recorded first one."""
+    return [backbone or checkpoint.settings[BACKBONE], *checkpoint.settings.get("TRAINER.BLEND.TOWERS", [])]
+
+
+def restored(checkpoint: Checkpoint, device: torch.device, precision: str, choices: dict[str, Any]) -> Method:
+    """The checkpoint's model, after a word on any weights that it will download."""
+    downloads.announce(backbones_of(checkpoint, choices.get(BACKBONE)))
+    return models.restore_alone(checkpoint, device, precision, choices)
+
+
+def _unpickled(checkpoint: Checkpoint, backbone: str, precision: str, on_gpu: bool) -> Classifier:
+    return Classifier(restored(checkpoint, pick_device(on_gpu), precision, {BACKBONE: backbone}), checkpoint)
 
 
 def resolve_device(device: str | torch.device | None) -> torch.device:

@@ -23,24 +23,38 @@ from atprompt.console import say, silenced
 from atprompt.engine.method import unit
 from atprompt.errors import optional, require
 from atprompt.files import write
+from atprompt.images.views import moments
+from atprompt.trainers.blend import RidgeHead
 
 TOLERANCE = 0.01  # in logits
 
 
-def _probes(classifier: Classifier) -> tuple[list[Image.Image], Tensor]:
-    """Generated images, and their pixels by open_clip's own transform."""
-    rng, how = np.random.default_rng(0), classifier.model.preprocess
-    images = [Image.fromarray(rng.integers(0, 256, (n, n, 3), np.uint8)).resize((320, 240)) for n in (3, 8, 40)]
-    transform = open_clip.image_transform(
-        how.size, is_train=False, mean=how.mean, std=how.std, interpolation=how.interpolation, resize_mode=how.resize
-    )
-    return images, torch.stack([transform(image) for image in images])
+def _probes() -> list[Image.Image]:
+    """Generated images, wide and tall, so that a wrong way of resizing would show."""
+    rng, sizes = np.random.default_rng(0), {3: (320, 240), 8: (240, 320), 40: (320, 240)}
+    return [Image.fromarray(rng.integers(0, 256, (n, n, 3), np.uint8)).resize(size) for n, size in sizes.items()]
+
+
+def _pixels(classifier: Classifier, images: list[Image.Image], as_bytes: bool = False) -> Tensor:
+    """By the transform of the backbone's own library: normalised (n, 3, size, size), or bytes (n, size, size, 3)."""
+    how = classifier.model.preprocess
+    mean, std = ((0.0,) * 3, (1 / 255,) * 3) if as_bytes else (how.mean, how.std)
+    shared = {"mean": mean, "std": std, "interpolation": how.interpolation}
+    if classifier.model.clip.has_text:
+        transform = open_clip.image_transform(how.size, is_train=False, resize_mode=how.resize, **shared)
+    else:
+        from timm.data import create_transform
+
+        mode = {"shortest": "center", "squash": "squash", "longest": "border"}[how.resize]
+        transform = create_transform(how.size, crop_pct=how.kept_share, crop_mode=mode, **shared)
+    pixels = torch.stack([transform(image) for image in images])
+    return pixels.round().byte().permute(0, 2, 3, 1).contiguous() if as_bytes else pixels
 
 
 def _description(classifier: Classifier, names: list[str]) -> dict[str, str]:
     how, backbone = classifier.model.preprocess, classifier.model.clip.name
     facts = {"classes": names, "backbone": backbone, "image_size": how.size, "mean": how.mean, "std": how.std}
-    facts |= {"interpolation": how.interpolation, "resize": how.resize}
+    facts |= {"interpolation": how.interpolation, "resize": how.resize, "kept_share": how.kept_share}
     facts |= {"open_clip": [OPENAI[backbone], "openai"]} if backbone in OPENAI else {}
     return {key: json.dumps(value, ensure_ascii=False) for key, value in facts.items()}
 
@@ -65,9 +79,9 @@ def export_weights(classifier: Classifier, path: Path, classes: Sequence[str] | 
         f"{classifier.checkpoint.trainer} prompts the image tower, which plain open_clip does not. Export ONNX.",
     )
     weight, bias = model.class_weights(names)
-    images, pixels = _probes(classifier)
-    plain = published_model(model.clip.name)
-    gap = _checked(classifier, images, names, unit(plain.encode_image(pixels)) @ weight.T + bias)
+    images = _probes()
+    features = published_model(model.clip.name).encode_image(_pixels(classifier, images))
+    gap = _checked(classifier, images, names, unit(features) @ weight.T + bias)
     write(
         path,
         safetensors.torch.save(
@@ -78,6 +92,10 @@ def export_weights(classifier: Classifier, path: Path, classes: Sequence[str] | 
 
 
 class _Network(nn.Module):
+    """From normalised pixels to logits."""
+
+    input, outputs, takes_bytes = "pixels", ["logits"], False
+
     def __init__(self, classifier: Classifier, names: list[str]) -> None:
         super().__init__()
         self.model, self.score = classifier.model, classifier.scorer(names)
@@ -86,24 +104,49 @@ class _Network(nn.Module):
         return self.score(self.model.encode(pixels))
 
 
-def _traced(network: nn.Module, pixels: Tensor) -> Any:
+class _WholeNetwork(_Network):
+    """From bytes of RGB pixels to logits, and to whether each image is unknown."""
+
+    input, outputs, takes_bytes = "rgb", ["logits", "unknown"], True
+
+    def __init__(self, classifier: Classifier, names: list[str]) -> None:
+        super().__init__(classifier, names)
+        self.mean, self.std = moments(self.model.preprocess, self.model.clip.device)
+        self.is_trained = classifier.trained_mask(names)
+
+    def forward(self, rgb: Tensor) -> Any:
+        rows = self.model.encode((rgb.permute(0, 3, 1, 2).float() / 255 - self.mean) / self.std)
+        logits = self.score(rows)
+        return logits, self.model.unknown(rows) & self.is_trained[logits.argmax(1)]
+
+
+def _network(classifier: Classifier, names: list[str]) -> _Network:
+    has_ridge_head = isinstance(classifier.model, RidgeHead) and classifier.model.fitted_head()
+    return (_WholeNetwork if has_ridge_head else _Network)(classifier, names).eval()
+
+
+def _traced(network: _Network, pixels: Tensor) -> Any:
     """The network as an ONNX program for any batch size, without the exporter's chatter."""
-    logger = logging.getLogger("torch.onnx")
-    level = logger.level
+    levels = {logger: logger.level for logger in map(logging.getLogger, ("torch.onnx", "onnxscript"))}
     shapes = ({0: torch.export.Dim.DYNAMIC},)
     try:
-        logger.setLevel(logging.ERROR)
+        for logger in levels:
+            logger.setLevel(logging.ERROR)
         with silenced(), warnings.catch_warnings(action="ignore"):
             return torch.onnx.export(
-                network, (pixels,), input_names=["pixels"], output_names=["logits"], dynamic_shapes=shapes
+                network, (pixels,), input_names=[network.input], output_names=network.outputs, dynamic_shapes=shapes
             )
     finally:
-        logger.setLevel(level)
+        for logger, level in levels.items():
+            logger.setLevel(level)
 
 
 @torch.no_grad()
 def export_onnx(classifier: Classifier, path: Path, classes: Sequence[str] | None = None) -> float:
-    """Write a network from normalised `pixels` (batch, 3, size, size) to `logits`. Returns the gap to `predict`.
+    """Write the model as a network for any batch size, and return the gap between its logits and `predict`'s.
+
+    With a ridge head, it takes the bytes `rgb` (batch, size, size, 3) and gives `logits` and `unknown`. Other models
+    take normalised `pixels` (batch, 3, size, size) and give `logits`.
 
     An ONNX file holds at most 2 GiB, so PyTorch puts weights of over 1.5 GiB into a second file, `path` + ".data".
     """
@@ -114,8 +157,9 @@ def export_onnx(classifier: Classifier, path: Path, classes: Sequence[str] | Non
         not classifier.model.conditional,
         f"{classifier.checkpoint.trainer} writes new prompts for every image, so it cannot be exported. Use predict.",
     )
-    images, pixels = _probes(classifier)
-    program = _traced(_Network(classifier, names).eval(), pixels[:2])
+    images, module = _probes(), _network(classifier, names)
+    pixels = _pixels(classifier, images, module.takes_bytes)
+    program = _traced(module, pixels[:2])
     program.model.metadata_props.update(_description(classifier, names))
 
     path.parent.mkdir(parents=True, exist_ok=True)
@@ -124,9 +168,12 @@ def export_onnx(classifier: Classifier, path: Path, classes: Sequence[str] | Non
         with silenced():
             program.save(network)
         session = runtime.InferenceSession(network, providers=["CPUExecutionProvider"])
-        (logits,) = session.run(None, {"pixels": pixels.numpy()})
+        logits, *unknown = session.run(None, {module.input: pixels.numpy()})
         del session  # it maps the weights' file, which Windows then cannot move
         gap = _checked(classifier, images, names, torch.from_numpy(logits))
+        if unknown:
+            expected = [prediction.unknown for prediction in classifier.stream(images, names)]
+            require(unknown[0].tolist() == expected, "The export's `unknown` is not predict's, so it was not written.")
 
         weight_files = [file for file in network.parent.iterdir() if file != network]
         for file in [*weight_files, network]:

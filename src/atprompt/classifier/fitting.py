@@ -1,8 +1,7 @@
 """From labelled images to a classifier, through the same trainers and loop as `train.py`."""
 
 import os
-import shutil
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
@@ -11,50 +10,38 @@ from typing import Any
 
 import torch
 import xxhash
-from filelock import FileLock, Timeout
 
-from atprompt.classifier.classifier import Classifier, PathLike, resolve_device
-from atprompt.classifier.evaluation import Evaluation
-from atprompt.config.tree import convert
+from atprompt.classifier import downloads, measuring
+from atprompt.classifier.classifier import Classifier, Images, PathLike, resolve_device
+from atprompt.classifier.output import Output
+from atprompt.classifier.plan import SEARCH, Plan
+from atprompt.config.shared import ATTRIBUTES_FROM
 from atprompt.console import progress, silenced
+from atprompt.data.copies import survey
 from atprompt.data.dividing import for_training
-from atprompt.data.folders import UNFINISHED
-from atprompt.data.items import visible
-from atprompt.data.labelled import LabelledImages, read_labelled
+from atprompt.data.given import Staging, read_given, with_pile
+from atprompt.data.labelled import LabelledImages
 from atprompt.data.rows import ClassNames
-from atprompt.datasets.image_folder import already_read, read_options
+from atprompt.datasets.image_folder import already_read, read_options, self_trains
 from atprompt.engine import leaks, models
-from atprompt.engine.configure import applicable, merge
-from atprompt.engine.evaluation import evaluate
+from atprompt.engine.configure import merge
+from atprompt.engine.resolve import BACKBONE, resolve
 from atprompt.engine.trainer import Trainer, trainer_class
-from atprompt.errors import UserError, require
-from atprompt.files import write_json
+from atprompt.errors import require
+from atprompt.images.in_memory import is_path
 from atprompt.images.reading import refuse_unreadable
-from atprompt.runs.folder import RunFolder
-
-DEFAULT_TRAINER, SEARCH = "ATPBlend", "AttributeSearch"
-OWN_KEYS = (
-    "OUTPUT_DIR",
-    "RESUME",
-    "TRAINER.NAME",
-    "DATASET.NAME",
-    "DATASET.ROOT",
-    "DATASET.SUBSAMPLE",
-    "TEST.SPLIT",
-    "TEST.NO_TEST",
-    "TEST.PER_CLASS",
-    "TEST.COMPUTE",
-)
 
 
 def fit(
-    data: PathLike,
+    data: Any,
+    labels: Iterable[Any] | None = None,
     *,
+    unlabelled: Images | None = None,
     label_column: str = "",
     path_column: str = "",
     image_root: PathLike = "",
     class_names: ClassNames = "",
-    trainer: str = DEFAULT_TRAINER,
+    trainer: str | None = None,
     backbone: str | None = None,
     attributes: Sequence[str] | None = None,
     shots: int | None = None,
@@ -66,38 +53,36 @@ def fit(
     device: str | torch.device | None = None,
     settings: Mapping[str, Any] | None = None,
     output: PathLike | None = None,
+    overwrite: bool = False,
     verbose: bool = False,
 ) -> Classifier:
-    """Train on `data`: a folder of labelled images, or a table of paths and labels.
+    """Train a classifier on labelled images.
 
-    `label_column` and `path_column` choose a table's columns, and `image_root` says where its images lie.
-    `class_names` names labels that are numbers: a list, {label: name}, or a file. What was understood of the data
-    is the result's `summary`, which `verbose` prints before training.
+    Args:
+        data: A folder, a table's file, a DataFrame, {class: images}, a dataset of (image, label), or images.
+        labels: For the last of those, a label for each image.
+        unlabelled: A folder or images without labels, on which Blend and ATPBlend self-train.
+        label_column, path_column, image_root: A table's columns, and the folder of its images.
+        class_names: Names for labels that are numbers: a list, {label: name}, or a file.
+        trainer: By default Blend; with `attributes` or `epochs`, ATPBlend.
+        backbone: By default SigLIP2-B/16 with DINOv2-S for those two, and ViT-B/16 for other trainers.
+        attributes: Words, or "search".
+        shots: Training images a class. By default, all.
+        epochs, template, seed, precision, device: As the flags of `atprompt fit`.
+        hold_out: Whether, without a test split, a trainer that cannot cross-validate is tested on a fifth of the data.
+        settings: Any further config keys.
+        output: A folder for the model and its report. An interrupted call then resumes.
+        overwrite: Replace the model that `output` holds.
+        verbose: Print what was understood of the data, and show progress.
 
-    Without a test split, a fifth of each class is held out unless `hold_out` is False. The scores on those images
-    are the result's `evaluation`, which is None if there are none. `attributes` are words, or "search". `settings`
-    are any further config keys. With `output`, the model is saved there, and an interrupted call resumes.
+    Returns:
+        The classifier. Its `evaluation` is None if no image could be scored, and its `summary` describes the data.
+
+    Example:
+        >>> classifier = fit({"cat": "cats/", "dog": ["rex.jpg", "fido.jpg"]}, unlabelled="camera/")
+        >>> classifier.evaluation.interval
     """
-    kind, folder = trainer_class(trainer), Path(output).expanduser() if output else None
-    words = None if attributes is None else convert("attributes", attributes, [])
-    require(
-        isinstance(data, str | os.PathLike), f"The data is the path of a folder or table, not a {type(data).__name__}."
-    )
-    require(
-        trainer != SEARCH, "The search finds attributes, not a classifier. Ask for the attributes 'search' instead."
-    )
-    require(kind.learns or not epochs, f"{trainer} learns nothing, so it takes no epochs.")
-    for key in settings or {}:
-        require(not key.startswith(OWN_KEYS), f"fit sets {key} itself. Remove it, or use `atprompt train`.")
-    require(words is None or kind.anchored, f"{trainer} has no attributes. Use a trainer whose name starts with ATP.")
-    require(shots is None or shots > 0, f"shots must be above 0, not {shots}.")
-    require(epochs is None or epochs >= 0, f"epochs must not be negative, but is {epochs}.")
-    if folder:
-        _check_output(folder)
-    given = {
-        "TRAINER.NAME": trainer,
-        "DATASET.NAME": "ImageFolder",
-        "DATASET.ROOT": os.path.abspath(os.path.expanduser(data)),
+    flags = {
         "DATASET.LABEL_COLUMN": label_column,
         "DATASET.PATH_COLUMN": path_column,
         "DATASET.IMAGE_ROOT": os.fspath(image_root),
@@ -105,122 +90,115 @@ def fit(
         "DATASET.NUM_SHOTS": shots,
         "DATASET.TEMPLATE": template,
         "DATASET.HOLD_OUT": hold_out,
-        "TRAINER.PROTOCOL": "base2new",  # the settings that were made for unseen classes
-        "MODEL.BACKBONE.NAME": backbone and os.fspath(backbone),
+        BACKBONE: os.fspath(backbone) if backbone else None,
         "OPTIM.MAX_EPOCH": epochs,
-        f"TRAINER.{kind.method.group()}.PREC": precision,
         "SEED": seed,
         "USE_CUDA": resolve_device(device).type == "cuda",
-        "TEST.NO_TEST": True,
     }
-    chosen = {key: value for key, value in given.items() if value is not None} | dict(settings or {})
-    labelled = _read(chosen, class_names)
-    if verbose:
-        print(*labelled.summary(), sep="\n", flush=True)
-
+    require(output or not overwrite, "`overwrite` is about the folder `output`. Give that too.")
+    folder = Output(Path(output).expanduser(), overwrite) if output else None
     with ExitStack() as stack:
-        stack.enter_context(already_read(labelled))
-        stack.enter_context(torch.inference_mode(False))
-        stack.enter_context(torch.enable_grad())
-        stack.enter_context(silenced(bars=verbose))
-        files = [
-            (item, os.path.exists(item.impath) and os.stat(item.impath).st_mtime_ns)
-            for split in labelled.splits
-            for item in split
-        ]
-        identity = xxhash.xxh3_64_hexdigest(ascii([chosen, words, files]).encode())
-        work = folder / UNFINISHED / identity if folder else Path(stack.enter_context(TemporaryDirectory()))
-        searching = words is not None and list(words) == ["search"]
-        for_search = {key: value for key, value in chosen.items() if searching and key.startswith("TRAINER.SEARCH.")}
-        chosen = {key: value for key, value in chosen.items() if key not in for_search} | {
-            "OUTPUT_DIR": str(work / "train")
-        }
-        if words is not None and not searching:
-            chosen["TRAINER.ATPROMPT.ATTRIBUTES"] = list(words)
-        learner = kind(merge([chosen]))
-        _check_images(learner)
-        learner.check_task(eval_only=False)
+        scratch = Path(stack.enter_context(TemporaryDirectory()))
+        flags["DATASET.ROOT"] = os.path.abspath(os.path.expanduser(data) if is_path(data) else scratch)
+        plan = Plan.of(trainer, attributes, precision, flags, settings or {})
         if folder:
-            try:
-                stack.enter_context(FileLock(folder / UNFINISHED / "lock", timeout=0))
-            except Timeout:
-                raise UserError(f"Another process is fitting into {folder}. Wait, or choose another folder.") from None
-            _check_output(folder)
-        seen: list[Any] = []
-        if searching:
-            own = {
-                "TRAINER.NAME": SEARCH,
-                "TRAINER.SEARCH.PREC": precision,
-                "OPTIM.MAX_EPOCH": -1,
-                "OUTPUT_DIR": str(work / "search"),
-            }
-            search = trainer_class(SEARCH)(merge([applicable(SEARCH, chosen), own, for_search]))
-            search.train()
-            seen = search.learnt_from()
-            del search  # with the images that it keeps
-            learner = kind(merge([chosen, {"TRAINER.ATPROMPT.ATTRIBUTES_FROM": own["OUTPUT_DIR"]}]))
-        learner.train()
-        classifier = Classifier(learner.model.eval(), models.open_checkpoint(learner.folder.path))
-        classifier.evaluation = _evaluate(learner)
-        classifier.summary = labelled.summary()
-        classifier.training_images = len(learner.dataset.train_x)
-        classifier.checkpoint.image_digests = leaks.digests_of(item.impath for item in seen + learner.learnt_from())
+            folder.check()
+        staging = Staging(scratch)
+        labelled = _read(plan, data, labels, unlabelled, class_names, staging)
+        if verbose:
+            print(*labelled.summary(), sep="\n", flush=True)
+        work = stack.enter_context(folder.working(_job_name(plan, labelled))) if folder else scratch
+        with already_read(labelled), torch.inference_mode(False), torch.enable_grad(), silenced(bars=verbose):
+            learner, classifier = _train(plan, work)
+            _describe(classifier, learner, labelled, staging)
+        if verbose:
+            print(*(f"{line}\n" for line in classifier.summary[len(labelled.summary()) :]), sep="", end="")
         if folder:
-            _save(classifier, folder)
-    if folder:
-        shutil.rmtree(folder / UNFINISHED)
+            folder.save(classifier, work)
     return classifier
 
 
-def _check_output(folder: Path) -> None:
+def _read(
+    plan: Plan, data: Any, labels: Iterable[Any] | None, pile: Images | None, class_names: ClassNames, staging: Staging
+) -> LabelledImages:
+    """The data as the dataset image_folder would read it under the plan's settings, with the `pile` added."""
+    cfg = plan.config
     require(
-        not RunFolder(folder).model.exists(), f"{folder} already holds a model. Choose another folder, or remove it."
+        pile is None or self_trains(cfg),
+        "Only Blend and ATPBlend learn from unlabelled images, and only with TRAINER.BLEND.SELF_TRAIN. "
+        "Use one of them, or leave out --unlabelled.",
     )
-    free = not folder.exists() or (folder.is_dir() and ((folder / UNFINISHED).is_dir() or not visible(folder)))
-    require(free, f"{folder} exists and is not an empty folder. Choose another.")
-
-
-def _save(classifier: Classifier, folder: Path) -> None:
-    """The model goes last, since it is what marks the folder as finished."""
-    scores = classifier.evaluation.to_json() if classifier.evaluation else {"accuracy": None}
-    described = {"trainer": classifier.checkpoint.trainer, "attributes": classifier.attributes}
-    described["data"] = classifier.summary
-    write_json(RunFolder(folder).results, scores | described)
-    if classifier.evaluation:
-        classifier.evaluation.draw(folder / "confusion.png")
-    classifier.checkpoint.save(RunFolder(folder).model)
-
-
-def _read(chosen: dict[str, Any], class_names: ClassNames) -> LabelledImages:
-    """The data as the dataset image_folder would read it under the `chosen` settings."""
-    cfg = merge([{key: value for key, value in chosen.items() if key.startswith(("DATASET.", "TRAINER.NAME"))}])
     options = read_options(cfg)
-    if not isinstance(class_names, str | os.PathLike):  # a config key can only name a file
+    if not is_path(class_names):  # a config key can only name a file
         options = replace(options, class_names=class_names)
-    labelled = read_labelled(Path(cfg.DATASET.ROOT), options)
+    labelled = read_given(data, labels, options, staging)
     require(
         len({item.label for item in labelled.splits.train}) >= 2,
         f"{labelled.path} needs training images of two classes or more, in a folder each or labelled in a table.",
     )
+    if pile is not None:
+        labelled = with_pile(labelled, pile, staging)
+    labelled = replace(labelled, uses_unlabelled=self_trains(cfg))
     return for_training(labelled, cfg.DATASET.HOLD_OUT, cfg.DATASET.NUM_SHOTS)
 
 
+def _job_name(plan: Plan, labelled: LabelledImages) -> str:
+    """The same for the same settings and files, so that only such a call resumes."""
+    paths = [item.impath for split in labelled.splits for item in split] + labelled.unlabelled
+    versions = [os.path.exists(path) and os.stat(path).st_mtime_ns for path in paths]
+    job = [plan.settings, plan.search, labelled.splits, labelled.unlabelled, versions]
+    return xxhash.xxh3_64_hexdigest(ascii(job).encode())
+
+
+def _train(plan: Plan, work: Path) -> tuple[Trainer, Classifier]:
+    """Run the plan in the folder `work`: the attribute search if there is one, then the trainer."""
+    settings = plan.settings | {"OUTPUT_DIR": str(work / "train")}
+    cfg = resolve(merge([settings]))
+    downloads.announce([cfg.MODEL.BACKBONE.NAME, *cfg.TRAINER.BLEND.TOWERS])
+    learner = plan.trainer(merge([settings]))
+    _check_images(learner)
+    learner.check_task(eval_only=False)
+    searched_on = []
+    if plan.search:
+        searched_on = _search(plan.search, work / "search")
+        learner = plan.trainer(merge([settings, {ATTRIBUTES_FROM: str(work / "search")}]))
+    learner.train()
+    checkpoint = models.open_checkpoint(learner.folder.path)
+    if searched_on:
+        checkpoint.image_digests = leaks.digests_of(item.impath for item in searched_on + learner.learnt_from())
+    return learner, Classifier(learner.model.eval(), checkpoint)
+
+
+def _search(settings: dict[str, Any], folder: Path) -> list[Any]:
+    """Search for attributes, and return the items that shaped the choice."""
+    search = trainer_class(SEARCH)(merge([settings, {"OUTPUT_DIR": str(folder)}]))
+    search.train()
+    return search.learnt_from()
+
+
 def _check_images(trainer: Trainer) -> None:
-    """Name every unreadable image at once, before any training. What is decoded here is kept for the training."""
+    """Name every unreadable image at once, before any training. What is decoded here is kept for the training.
+
+    A trainer that takes no steps decodes only images that are new to the feature store, and names those that fail.
+    It needs this only if a file is already known to be bad.
+    """
+    feeds = trainer.feeds.values()
+    if not trainer.takes_steps and all(survey(item.impath for feed in feeds for item in feed.items).values()):
+        return
     failed = []
-    with progress("Reading", sum(map(len, trainer.feeds.values())), unit="image") as bar:
-        for feed in trainer.feeds.values():
+    with progress("Reading", sum(map(len, feeds)), unit="image") as bar:
+        for feed in feeds:
             for error in feed.images.preload():
                 failed += [error] if error else []
                 bar.update()
     refuse_unreadable(failed, "nothing was trained")
 
 
-def _evaluate(trainer: Trainer) -> Evaluation | None:
-    if "test" not in trainer.feeds:
-        return None
-    names = trainer.data.classes
-    verdicts = evaluate(trainer.model, trainer.feeds["test"], names, zero_shot=True)
-    labels = verdicts.labels.tolist()
-    zero_shot = None if verdicts.zero_shot is None else Evaluation(names, labels, verdicts.zero_shot.tolist())
-    return Evaluation(names, labels, verdicts.predictions.tolist(), zero_shot)
+def _describe(classifier: Classifier, learner: Trainer, labelled: LabelledImages, staging: Staging) -> None:
+    """Give the classifier its evaluation and its summary."""
+    evaluation = measuring.measure(learner)
+    classifier.summary = labelled.summary() + measuring.remarks(learner, evaluation)
+    classifier.training_images = len(learner.dataset.train_x)
+    if evaluation:
+        evaluation = replace(evaluation, summary=classifier.summary, pixel_range=labelled.pixel_range)
+        classifier.evaluation = evaluation.renamed(staging.names)

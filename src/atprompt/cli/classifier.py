@@ -4,7 +4,7 @@ import json
 import os
 import sys
 from argparse import ArgumentParser, Namespace
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -15,15 +15,20 @@ if TYPE_CHECKING:
     from atprompt.classifier.classifier import Prediction
 
 
-def _add_device(parser: ArgumentParser) -> None:
-    parser.add_argument(
-        "--precision", choices=["fp16", "fp32"], default="fp16", help="fp32 turns off all reduced precision"
-    )
+TRAINING_PRECISIONS = ["fp16", "fp32"]
+PRECISIONS = [*TRAINING_PRECISIONS, "int8"]  # for using a model
+TO_LABEL = 100  # images
+
+
+def _add_device(parser: ArgumentParser, precisions: list[str]) -> None:
+    parser.add_argument("--precision", choices=precisions, default="fp16", help="fp32 turns off all reduced precision")
     parser.add_argument("--device", choices=["cpu", "cuda"], help="default: a GPU if there is one")
 
 
 def _add_model(parser: ArgumentParser) -> None:
-    parser.add_argument("model", help="the output of fit, a run's folder, or a checkpoint of the authors' code")
+    parser.add_argument(
+        "model", help="the output of fit, a run's folder, a checkpoint of the authors' code, or a backbone's name"
+    )
     parser.add_argument("--classes", nargs="+", metavar="NAME", help="any class names (default: the trained ones)")
     parser.add_argument("--classes-file", type=Path, metavar="FILE", help="the same, one name a line")
     parser.add_argument(
@@ -69,20 +74,22 @@ def fit_arguments(parser: ArgumentParser) -> None:
     add = parser.add_argument
     _add_data(parser)
     add("-o", "--output", default="model", metavar="DIR", help="a new folder for the model (default: model)")
-    add("--trainer", help="default: ATPBlend, our own")
-    add("--backbone", help=BACKBONE_HELP)
-    add("--attributes", nargs="+", metavar="WORD", help="attribute words, or 'search' (default: color shape)")
+    add("--overwrite", action="store_true", help="replace the model that an earlier fit saved there")
+    add("--unlabelled", metavar="DIR", help="more images, without labels, to self-train on")
+    add("--trainer", help="default: Blend; with --attributes or --epochs, ATPBlend")
+    add("--backbone", help=f"{BACKBONE_HELP} (default: SigLIP2-B/16 with DINOv2-S; for other trainers, ViT-B/16)")
+    add("--attributes", nargs="+", metavar="WORD", help="attribute words for a trained prompt, or 'search'")
     add("--shots", type=int, metavar="K", help="training images per class (default: all)")
-    add("--epochs", type=int, metavar="N")
+    add("--epochs", type=int, metavar="N", help="of a trained prompt")
     add("--template", help="the zero-shot sentence (default: 'a photo of a {}.')")
     add(
         "--no-hold-out",
         dest="hold_out",
         action="store_false",
-        help="without a test split, train on every image and test on none",
+        help="without a test split, train on every image, as Blend and ATPBlend always do",
     )
     add("--seed", type=int, default=1)
-    _add_device(parser)
+    _add_device(parser, TRAINING_PRECISIONS)
     add_pairs(parser)
 
 
@@ -95,9 +102,12 @@ def fit(args: Namespace) -> None:
         options["attributes"] = [word.strip() for words in args.attributes for word in words.split(",") if word.strip()]
     classifier = fitting.fit(**options, settings=read_pairs(args.pairs), verbose=True)
     if classifier.evaluation:
-        print(f"{classifier.evaluation}\nConfusion matrix: {Path(args.output, 'confusion.png')}")
+        print(f"{classifier.evaluation}\nReport: {Path(args.output, 'report.html')}")
     elif args.hold_out:
-        print("There are too few images to hold any out, so accuracy was not measured. That takes five in a class.")
+        print(
+            "There are too few images to measure accuracy. Cross-validation takes two in a class that are no "
+            "near-copies, and holding out takes five."
+        )
     words = f", with the attributes {', '.join(classifier.attributes)}" if classifier.attributes else ""
     print(f"Trained on {classifier.training_images:,} images{words}. Saved {classifier} in {args.output}")
 
@@ -109,7 +119,12 @@ def predict_arguments(parser: ArgumentParser) -> None:
         "-k", "--top-k", type=int, default=3, metavar="K", help="classes to show for each image (default: 3)"
     )
     parser.add_argument("--format", choices=["table", "csv", "jsonl"], default="table")
-    _add_device(parser)
+    add = parser.add_argument_group("further outputs, which never move or replace a file").add_argument
+    add("--sort-into", type=Path, metavar="DIR", help="copy the images into a folder for each class, and unknown/")
+    add("--link", action="store_true", help="make symbolic links there, not copies")
+    add("--to-label", type=Path, metavar="FILE", help="write the images most worth labelling next as a new CSV file")
+    add("--to-label-count", type=int, metavar="N", help=f"how many (default: {TO_LABEL})")
+    _add_device(parser, PRECISIONS)
 
 
 def _line(prediction: "Prediction", form: str) -> str:
@@ -117,53 +132,100 @@ def _line(prediction: "Prediction", form: str) -> str:
 
     image, ranked = str(prediction.image), {name: round(chance, 6) for name, chance in prediction.probabilities.items()}
     if form == "jsonl":
-        return json.dumps({"image": image, "label": prediction.label, "probabilities": ranked}) + "\n"
+        record = {"image": image, "label": prediction.label, "probabilities": ranked, "unknown": prediction.unknown}
+        return json.dumps(record) + "\n"
     if form == "csv":
-        return csv_line(
-            [image.encode(errors="backslashreplace").decode(), *(cell for pair in ranked.items() for cell in pair)]
-        )
-    return "".join(f"{chance:6.1%} {printable(name):24}  " for name, chance in ranked.items()) + f"{printable(image)}\n"
+        cells = [cell for pair in ranked.items() for cell in pair]
+        return csv_line([image.encode(errors="backslashreplace").decode(), *cells, prediction.unknown])
+    likeliest = "".join(f"{chance:6.1%} {printable(name):24}  " for name, chance in ranked.items())
+    return f"{'unknown ' if prediction.unknown else ''}{likeliest}{printable(image)}\n"
+
+
+def _print_predictions(predictions: Iterable["Prediction"], form: str, ranks: int) -> int:
+    """Print each as it comes, and return how many there were. `ranks` are the classes shown for an image."""
+    from atprompt.formats import csv_line
+
+    count = 0
+    for count, prediction in enumerate(predictions, 1):
+        if count == 1 and form == "csv":
+            endings = ["", *(f"_{rank}" for rank in range(2, ranks + 1))]
+            columns = [column + ending for ending in endings for column in ("label", "probability")]
+            sys.stdout.write(csv_line(["image", *columns, "unknown"]))
+        sys.stdout.write(_line(prediction, form))
+    return count
+
+
+def _check_predict(args: Namespace) -> None:
+    require(args.images, "Name the images or folders to classify, and put them before --classes.")
+    require(args.sort_into or not args.link, "--link is about --sort-into. Give that too.")
+    require(args.to_label or args.to_label_count is None, "--to-label-count is about --to-label. Give that too.")
+    if args.to_label:
+        require(args.to_label.suffix.lower() == ".csv", "--to-label writes CSV. End the file's name in .csv.")
+        is_free = not os.path.lexists(args.to_label.expanduser())
+        require(is_free, f"{args.to_label} exists, and may hold your labels. Choose another name, or remove it.")
 
 
 def predict(args: Namespace) -> int:
-    from atprompt.classifier.classifier import load
-    from atprompt.formats import csv_line, printable
+    from atprompt.classifier.labelling import Shortlist
+    from atprompt.classifier.loading import load
+    from atprompt.classifier.sorting import Sorter
+    from atprompt.formats import printable
     from atprompt.images.reading import UnreadableImage
 
-    require(args.images, "Name the images or folders to classify, and put them before --classes.")
+    _check_predict(args)
+    shortlist = Shortlist(TO_LABEL if args.to_label_count is None else args.to_label_count) if args.to_label else None
     classifier = load(args.model, args.precision, device=args.device, backbone=args.backbone)
-    classes = _classes(args, classifier.classes)
-    for remark in classifier.naming_remarks(classes):
+    names = classifier.names(_classes(args, classifier.classes))
+    for remark in classifier.naming_remarks(names):
         print(remark, file=sys.stderr)
+    sorter = Sorter(args.sort_into.expanduser(), names, args.link) if args.sort_into else None
+
     skipped: list[UnreadableImage] = []
-    count = 0
+    images = sorter.unsorted(args.images) if sorter else args.images
+    predictions = classifier.stream(images, names, args.top_k, skipped, shortlist)
+    if sorter:
+        predictions = sorter.sorting(predictions)
     try:
-        for count, prediction in enumerate(classifier.stream(args.images, classes, args.top_k, skipped), 1):
-            if count == 1 and args.format == "csv":
-                ranks = ["", *(f"_{rank}" for rank in range(2, min(args.top_k, len(classifier.names(classes))) + 1))]
-                sys.stdout.write(
-                    csv_line(["image", *(column + rank for rank in ranks for column in ("label", "probability"))])
-                )
-            sys.stdout.write(_line(prediction, args.format))
+        count = _print_predictions(predictions, args.format, min(args.top_k, len(names)))
     finally:
         for error in skipped:
             print(f"Error: {printable(str(error))}", file=sys.stderr)
     require(count or skipped, f"There are no images in {', '.join(args.images)}.")
+
+    if sorter:
+        print(
+            f"Sorted into {args.sort_into}: {sorter.added:,} added, {sorter.present:,} there already.", file=sys.stderr
+        )
+    if shortlist and count:
+        shortlist.write(args.to_label.expanduser())
+        print(f"The images most worth labelling are in {args.to_label}. Fill in its column 'label'.", file=sys.stderr)
     return int(bool(skipped))
 
 
 def evaluate_arguments(parser: ArgumentParser) -> None:
     _add_model(parser)
     _add_data(parser)
-    _add_device(parser)
+    parser.add_argument(
+        "--report",
+        type=Path,
+        default="report.html",
+        metavar="FILE",
+        help="where the report goes; it replaces only an earlier one (default: report.html)",
+    )
+    _add_device(parser, PRECISIONS)
 
 
 def evaluate(args: Namespace) -> None:
-    from atprompt.classifier.classifier import load
+    from atprompt.classifier.loading import load
+    from atprompt.classifier.report import check_replaceable
 
+    check_replaceable(args.report.expanduser())
     classifier = load(args.model, args.precision, device=args.device, backbone=args.backbone)
     options = {name: getattr(args, name) or "" for name in ("label_column", "path_column", "image_root", "class_names")}
-    print(classifier.evaluate(args.data, _classes(args, classifier.classes), **options, verbose=True), end="")
+    evaluation = classifier.evaluate(args.data, _classes(args, classifier.classes), **options, verbose=True)
+    print(evaluation, flush=True)
+    evaluation.write_report(args.report)
+    print(f"Report: {args.report}")
 
 
 def export_arguments(parser: ArgumentParser) -> None:
@@ -176,15 +238,16 @@ def export_arguments(parser: ArgumentParser) -> None:
         metavar="FILE",
         help="NAME.safetensors for class weights, or NAME.onnx",
     )
+    parser.add_argument("--precision", choices=[name for name in PRECISIONS if name != "fp16"], default="fp32")
 
 
 def export(args: Namespace) -> None:
-    from atprompt.classifier.classifier import load
     from atprompt.classifier.export import export_onnx, export_weights
+    from atprompt.classifier.loading import load
 
     writers = {".safetensors": export_weights, ".onnx": export_onnx}
     require(args.output.suffix in writers, "End the output's name in .safetensors for class weights, or in .onnx.")
     require(not args.output.exists(), f"{args.output} exists. Choose another name, or remove it.")
-    classifier = load(args.model, "fp32", device="cpu", backbone=args.backbone)
+    classifier = load(args.model, args.precision, device="cpu", backbone=args.backbone)
     gap = writers[args.output.suffix](classifier, args.output, _classes(args, classifier.classes))
     print(f"Wrote {args.output}. Its logits are within {gap:.1e} of predict's.")

@@ -6,19 +6,22 @@ from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 from PIL import Image
 
 from atprompt.data.items import LITTER
-from atprompt.errors import require
-from atprompt.images.reading import ImageLike
 
 SUFFIXES = (".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".webp", ".tif", ".tiff", ".bmp", ".gif", ".avif", ".ppm", ".pgm",
             ".jp2", ".heic", ".heif")  # fmt: skip
 TABLE_NAME = re.compile(r".*\.(csv|tsv|xlsx|jsonl|parquet)|split_.*\.json", re.IGNORECASE)
-TOOLS_OWN = re.compile(r"\.(_.*|git.*|ds_store|ipynb_checkpoints|cache|venv|thumbnails|trash.*)|~\$.*", re.IGNORECASE)
+TOOLS_OWN = re.compile(
+    r"\.(_.*|atprompt.*|git.*|ds_store|ipynb_checkpoints|cache|venv|thumbnails|trash.*)|~\$.*", re.IGNORECASE
+)
 UNFINISHED = ".unfinished"  # where `fit` works, inside its output folder
+SORTED_MARK = ".atprompt-sorted"  # in a folder that `predict --sort-into` made
 OUTPUT_MARKS = ["model.safetensors", UNFINISHED]
+SORTED = "holding sorted copies"
 HIDDEN, SAVED_MODEL, NO_IMAGE = "hidden", "holding a saved model", "in no image format that can be read"
 
 Skipped = dict[str, list[str]]  # a reason, and the paths that were passed over for it
@@ -70,6 +73,8 @@ def _entries(folder: Path, skipped: Skipped) -> Iterator[os.DirEntry[str]]:
             skipped.setdefault(HIDDEN, []).append(entry.path)
         elif entry.is_dir() and any(Path(entry, mark).exists() for mark in OUTPUT_MARKS):
             skipped.setdefault(SAVED_MODEL, []).append(entry.path)
+        elif entry.is_dir() and Path(entry, SORTED_MARK).exists():
+            skipped.setdefault(SORTED, []).append(entry.path)
         else:
             yield entry
 
@@ -100,15 +105,11 @@ def images_in(folder: Path, above: frozenset[Path] = frozenset()) -> Iterator[st
                 yield entry.path
 
 
-def expand(sources: Iterable[ImageLike]) -> Iterator[ImageLike]:
+def expand(sources: Iterable[Any]) -> Iterator[Any]:
     """Each source, with folders replaced by their images."""
     for source in sources:
-        require(
-            isinstance(source, str | os.PathLike | Image.Image),
-            f"Images are paths or PIL images, not {type(source).__name__}.",
-        )
         source = os.path.expanduser(source) if isinstance(source, str) else source
-        if isinstance(source, Image.Image) or not os.path.isdir(source):
-            yield source
-        else:
+        if isinstance(source, str | os.PathLike) and os.path.isdir(source):
             yield from images_in(Path(source))
+        else:
+            yield source

@@ -33,6 +33,7 @@ class LabelledImages:
         skipped: The paths that were passed over, by reason.
         remarks: Sentences on what was done with the splits.
         pixel_range: Black and white for deep greyscale, once the training images have been looked at.
+        uses_unlabelled: Whether the trainer learns from the unlabelled images.
     """
 
     path: Path
@@ -43,6 +44,7 @@ class LabelledImages:
     skipped: Skipped = field(default_factory=dict)
     remarks: tuple[str, ...] = ()
     pixel_range: PixelRange | None = None
+    uses_unlabelled: bool = False
 
     @property
     def title(self) -> str:
@@ -56,8 +58,11 @@ class LabelledImages:
         """The classes and their source; the images in each split; and, if anything was, what was left out."""
         classes = f"{counted(len(self.classes), 'class')}, from {self.source}: {some(self.classes, 12)}"
         sizes = ", ".join(f"{len(items):,} {split}" for split, items in zip(Splits._fields, self.splits) if items)
-        left_out = [f"{counted(len(self.unlabelled), 'image')} with no label ({self._where(self.unlabelled)})"]
-        left_out = left_out if self.unlabelled else []
+        left_out = []
+        if self.unlabelled and self.uses_unlabelled:
+            sizes += f", {len(self.unlabelled):,} unlabelled to self-train on"
+        elif self.unlabelled:
+            left_out.append(f"{counted(len(self.unlabelled), 'image')} with no label ({self._where(self.unlabelled)})")
         left_out += [f"{len(paths):,} {reason} ({self._where(paths)})" for reason, paths in self.skipped.items()]
         lines = [classes, " ".join([f"Images: {sizes}.", *self.remarks])]
         lines += [f"Skipped: {'; '.join(left_out)}"] if left_out else []

@@ -1,5 +1,6 @@
 """What an image file holds: digests that recognise it under any name, and the range of its values."""
 
+import json
 import os
 import time
 from collections.abc import Callable, Iterable
@@ -19,9 +20,11 @@ from atprompt.images.reading import (
     opened,
     register_heif,
 )
+from atprompt.images.store import open_store
 
 T = TypeVar("T")
 
+VERSION = 1  # raise it when the same file would give other `Contents`
 REMEMBERED = 2**18  # files
 SETTLED = 2  # seconds. A file that is younger could change again without its coarse timestamp showing it.
 QUICK_TO_DECODE = 2**19  # pixels
@@ -68,15 +71,24 @@ def contents_of(path: str) -> Contents | None:
 
 @_once_per_file
 def _contents(path: str) -> Contents:
-    register_heif()
+    """What had to be decoded is kept in the feature store, so that a later process decodes only new images."""
     digest = file_digest(path)
+    key = f"contents {VERSION} {Image.__version__} {digest}".encode()
+    stored = open_store().get(key)
+    if stored:
+        picture, values = json.loads(stored)
+        return Contents(digest, picture, values and tuple(values))
+    register_heif()
     with opened(path) as image:
         if is_deep(image):
-            values = np.asarray(image, np.float32)
-            return Contents(digest, _pixel_digest(values), _span(image, values))
-        if image.width * image.height <= QUICK_TO_DECODE:
-            return Contents(digest, _pixel_digest(np.asarray(PhotoReader()(image))), None)
-    return Contents(digest, digest, None)
+            pixels = np.asarray(image, np.float32)
+            contents = Contents(digest, _pixel_digest(pixels), _span(image, pixels))
+        elif image.width * image.height <= QUICK_TO_DECODE:
+            contents = Contents(digest, _pixel_digest(np.asarray(PhotoReader()(image))), None)
+        else:
+            return Contents(digest, digest, None)
+    open_store().put(key, json.dumps([contents.picture, contents.values]).encode())
+    return contents
 
 
 def _pixel_digest(pixels: np.ndarray) -> int:

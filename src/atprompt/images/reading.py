@@ -1,5 +1,6 @@
 """Decode one image to RGB."""
 
+import io
 import math
 import os
 import re
@@ -21,7 +22,7 @@ try:
 except ImportError:  # it has no build for the newest Pythons, and PIL gives the same bytes
     simplejpeg = None
 
-ImageLike = str | os.PathLike[str] | Image.Image
+ImageLike = str | os.PathLike[str] | Image.Image | bytes
 PixelRange = tuple[float, float]  # the values that become black and white
 
 MAX_PIXELS = 150_000_000  # above any phone camera's usual output
@@ -44,7 +45,11 @@ class UnreadableImage(UserError):
         self.source, self.reason = source, reason
 
     def __str__(self) -> str:
-        return f"Cannot read the image {self.source}: {self.reason}. Replace or remove it."
+        return f"Cannot read the image {self.name}: {self.reason}. Replace or remove it."
+
+    @property
+    def name(self) -> str:
+        return f"given as {len(self.source):,} bytes" if isinstance(self.source, bytes) else str(self.source)
 
 
 def refuse_unreadable(errors: Sequence[UnreadableImage], outcome: str) -> None:
@@ -52,7 +57,7 @@ def refuse_unreadable(errors: Sequence[UnreadableImage], outcome: str) -> None:
     by_cause: dict[str, list[str]] = {}
     for error in errors:
         cause = re.sub(r" \(.*\)$", "", error.reason)  # without details such as a count of bytes
-        by_cause.setdefault(cause, []).append(str(error.source))
+        by_cause.setdefault(cause, []).append(error.name)
     lines = [printable(f"  {cause}: {', '.join(sources)}") for cause, sources in by_cause.items()]
     if errors:
         heading = f"{len(errors):,} of the images cannot be read, so {outcome}. Replace or remove them."
@@ -150,7 +155,7 @@ def decode(source: ImageLike, read: Callable[[ImageLike], Image.Image]) -> np.nd
     An ordinary JPEG skips PIL, which holds the interpreter's lock for much of its work. Both use libjpeg-turbo, so the
     bytes are the same. Whatever is unusual or faulty about a file is left to `read`.
     """
-    if simplejpeg and not isinstance(source, Image.Image) and os.fspath(source).lower().endswith((".jpg", ".jpeg")):
+    if simplejpeg and isinstance(source, str | os.PathLike) and os.fspath(source).lower().endswith((".jpg", ".jpeg")):
         with suppress(Exception), open(source, "rb", buffering=0) as file:
             content = file.read()
             height, width, colours, _ = simplejpeg.decode_jpeg_header(content)
@@ -181,7 +186,7 @@ def opened(source: ImageLike) -> Iterator[Image.Image]:
         if isinstance(source, Image.Image):
             yield source
             return
-        with Image.open(source) as image:
+        with Image.open(io.BytesIO(source) if isinstance(source, bytes) else source) as image:
             if image.width * image.height > MAX_PIXELS:
                 raise ValueError(f"its {image.width} × {image.height} pixels are past the limit of {MAX_PIXELS:,}")
             yield image

@@ -7,10 +7,19 @@ from atprompt.ridge.fitting import Fit, copy_groups, fit
 from atprompt.ridge.groups import folds
 from atprompt.ridge.head import Head
 from atprompt.ridge.inputs import DEPTHS, Features, Prior
-from atprompt.ridge.trust import CrossValidation, Estimate, estimate, worth_labelling
+from atprompt.ridge.trust import (
+    CANDIDATES,
+    LEFT_OUT_DESIGN_EFFECT,
+    CrossValidation,
+    Estimate,
+    estimate,
+    worth_labelling,
+)
 
 __all__ = [
+    "CANDIDATES",
     "DEPTHS",
+    "LEFT_OUT_DESIGN_EFFECT",
     "CrossValidation",
     "Estimate",
     "Features",

@@ -7,8 +7,6 @@ from scipy import stats
 from torch import Tensor
 
 from atprompt.errors import require
-from atprompt.ridge.head import Head
-from atprompt.ridge.inputs import Features, Prior, check_prior, checked_count, chunks, prior_rows, take, unit_finals
 
 LEFT_OUT_DESIGN_EFFECT = 2.0  # left-out results come in pairs: an image that misleads another is misled by it
 SUSPECT_ODDS = 10  # a label is suspect if another class is this many times as probable
@@ -81,34 +79,22 @@ class CrossValidation:
 
 
 @torch.no_grad()
-def worth_labelling(head: Head, features: Features, prior: Prior | None = None, count: int = 100) -> Tensor:
+def worth_labelling(margins: Tensor, unknown: Tensor, embeddings: Tensor, count: int = 100) -> Tensor:
     """Indices of up to `count` unlabelled images, the most worth labelling first.
 
     The first is the image whose two best classes are closest. Each later one is also unlike those before it, so a
     burst of near-copies takes one place. Unknown images come last. At most `CANDIDATES` are returned.
 
     Args:
-        head: A fitted head, on any device.
-        features: The unlabelled images' features.
-        prior: Their prior logits, if the head needs them.
+        margins: Each image's highest probability less its second highest, under any classifier.
+        unknown: Whether each is far from all training images.
+        embeddings: Unit vectors (images, width).
         count: How many to return.
     """
     require(count >= 0, f"The number of images to label cannot be {count}.")
-    total = checked_count(features)
-    check_prior(prior, total)
-    if not total:
-        return torch.arange(0)
-    doubts, unknown = [], []
-    for rows in chunks(total):
-        batch = take(features, rows, head.mean.device)
-        logits = None if prior is None else prior_rows(prior, rows, head.class_count).to(head.mean.device)
-        best = head(batch, logits).softmax(dim=1).topk(min(2, head.class_count)).values
-        doubts.append((1 - best[:, 0] + best[:, 1:].sum(dim=1)).cpu())
-        unknown.append(head.unknown(batch).cpu())
-    doubt, penalty = torch.cat(doubts), 10.0 * torch.cat(unknown)
+    doubt, penalty = 1 - margins, 10.0 * unknown
     candidates = (doubt - penalty).argsort(descending=True, stable=True)[:CANDIDATES]
-    doubt, penalty = doubt[candidates], penalty[candidates]
-    units = unit_finals(take(features, candidates))
+    doubt, penalty, units = doubt[candidates], penalty[candidates], embeddings[candidates]
 
     chosen = []
     distance = torch.full_like(doubt, 2.0)  # to the nearest chosen image

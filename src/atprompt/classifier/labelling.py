@@ -1,0 +1,58 @@
+"""Which images are most worth labelling next, among any number of them."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, NamedTuple
+
+import torch
+from torch import Tensor
+
+from atprompt import ridge
+from atprompt.errors import require
+from atprompt.formats import csv_line
+
+if TYPE_CHECKING:
+    from atprompt.classifier.classifier import Prediction
+
+
+class Candidate(NamedTuple):
+    prediction: "Prediction"
+    margin: float  # between its two highest probabilities
+    embedding: Tensor
+
+
+class Shortlist:
+    """Is shown predictions, and keeps only the few thousand least certain. From those it chooses `count`."""
+
+    def __init__(self, count: int) -> None:
+        require(0 < count <= ridge.CANDIDATES, f"Ask for 1 to {ridge.CANDIDATES:,} images to label, not {count:,}.")
+        self.count = count
+        self.candidates: list[Candidate] = []
+
+    def add(self, predictions: list["Prediction"], probabilities: Tensor, embeddings: Tensor) -> None:
+        """Consider a batch, with its `probabilities` (images, classes) and unit `embeddings` (images, width)."""
+        best = probabilities.topk(min(2, probabilities.shape[1])).values
+        margins = best[:, 0] - best[:, 1:].sum(1)
+        rows = [row.clone() for row in embeddings]  # a view would keep its whole batch alive
+        self.candidates += map(Candidate, predictions, margins.tolist(), rows)
+        if len(self.candidates) > 2 * ridge.CANDIDATES:
+            self.candidates.sort(key=lambda each: (each.prediction.unknown, each.margin))
+            del self.candidates[ridge.CANDIDATES :]
+
+    def chosen(self) -> list["Prediction"]:
+        """The most worth labelling first."""
+        if not self.candidates:
+            return []
+        predictions, margins, embeddings = zip(*self.candidates)
+        unknown = torch.tensor([prediction.unknown for prediction in predictions])
+        order = ridge.worth_labelling(torch.tensor(margins), unknown, torch.stack(embeddings), self.count)
+        return [predictions[place] for place in order.tolist()]
+
+    def write(self, path: Path) -> None:
+        """A new CSV file of the chosen files, which `fit` reads once its column `label` is filled in."""
+        lines = [csv_line(["path", "label", "guess", "probability", "unknown"])]
+        for each in self.chosen():
+            probability = round(each.probabilities[each.label], 4)
+            lines.append(csv_line([str(Path(each.image).absolute()), "", each.label, probability, each.unknown]))
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with path.open("x", encoding="utf-8-sig", errors="backslashreplace") as file:  # Excel needs the mark
+            file.writelines(lines)
