@@ -1,5 +1,6 @@
 """`atprompt fit`, `predict`, `evaluate` and `export`."""
 
+import inspect
 import json
 import os
 import sys
@@ -97,7 +98,8 @@ def fit(args: Namespace) -> None:
     from atprompt.classifier import fitting
     from atprompt.config.reading import read_pairs
 
-    options = {name: value for name, value in vars(args).items() if value is not None and name != "pairs"}
+    keywords = inspect.signature(fitting.fit).parameters
+    options = {name: value for name, value in vars(args).items() if value is not None and name in keywords}
     if args.attributes:
         options["attributes"] = [word.strip() for words in args.attributes for word in words.split(",") if word.strip()]
     classifier = fitting.fit(**options, settings=read_pairs(args.pairs), verbose=True)
