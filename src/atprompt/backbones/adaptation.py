@@ -1,6 +1,6 @@
 """What a method does to a tower, as one value that goes with the call. The tower's own weights never change."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
@@ -108,3 +108,14 @@ class Reading(NamedTuple):
     inserted: Tensor | None = None  # (images, tokens, width), after the final LayerNorm
     pooled: tuple[Tensor, ...] = ()  # (images, width) for each block of `read_pooled`
     plain: Tensor | None = None  # (images, features)
+
+    @staticmethod
+    def joined(parts: Sequence["Reading"]) -> "Reading":
+        """One reading of all the parts' images."""
+        features, inserted, pooled, plain = zip(*parts)
+        return Reading(
+            torch.cat(features),
+            None if inserted[0] is None else torch.cat(inserted),
+            tuple(torch.cat(block) for block in zip(*pooled)),
+            None if plain[0] is None else torch.cat(plain),
+        )

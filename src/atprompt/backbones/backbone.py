@@ -1,5 +1,6 @@
 """A published model on one device: an image tower, usually a text tower, and what turns their cosines into logits."""
 
+import time
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
@@ -15,7 +16,7 @@ from atprompt.backbones.text import TextTransformer
 from atprompt.backbones.tokenizers import Tokenizer, tokenizer_of
 from atprompt.backbones.towers import ImageTower, TextTower
 from atprompt.backbones.transformer import OPEN_CLIP_NAMES, Design, under
-from atprompt.errors import UserError
+from atprompt.errors import UserError, require
 
 VOCABULARY = "token_embedding.weight"
 
@@ -38,13 +39,18 @@ class Backbone:
         self.preprocess, self.has_text = self.source.preprocess, not self.source.is_timm
         self.batch = 256 if device.type == "cuda" else 8
         image_design, text_design = self._designs()
+        require(
+            image_design or precision.image != torch.int8,
+            f"int8 needs a plain ViT, such as ViT-B/16 or SigLIP2-B/16, and {name} is none. Use fp16.",
+        )
 
         with ThreadPoolExecutor() as pool:  # none of these holds the interpreter's lock for long
             warmed = pool.submit(ops.warm_up, device) if device.type == "cuda" else None
             is_fused = image_design and (text_design or not self.has_text)
+            read_at = time.time()
             model = None if is_fused else modules.published_model(name)
             state = weights.read(name) if model is None else model.state_dict()
-            fingerprint = pool.submit(weights.fingerprint, name, state)
+            fingerprint = pool.submit(weights.fingerprint, name, state, read_at)
             with self._fitting():
                 self.image = self._image_tower(image_design, state, model)
                 self._make_text = partial(self._text_tower, text_design, state, model)

@@ -12,7 +12,7 @@ from atprompt.errors import one_of, require
 from atprompt.machine import host_memory, usable_cores
 
 GIB = 2**30
-PRECISIONS = ("fp16", "amp", "fp32")  # our fp16 is mixed precision already, so amp means the same
+PRECISIONS = ("fp16", "amp", "fp32", "int8")  # our fp16 is mixed precision already, so amp means the same
 
 
 @dataclass(frozen=True)
@@ -24,17 +24,43 @@ class Precision:
 
     @classmethod
     def named(cls, name: str, device: torch.device) -> Self:
-        """A GPU runs both towers in fp16. A CPU runs text in fp32, and images in bf16 where it has that natively."""
+        """A GPU runs both towers in fp16. A CPU runs text in fp32, and images in bf16 where it has that natively.
+
+        int8 is for the image tower's blocks on a CPU, and carries no gradients.
+        """
         if one_of("precision", name, PRECISIONS) == "fp32":
             return cls()
+        if name == "int8":
+            _check_int8(device)
+            return cls(image=torch.int8)
         if device.type == "cuda":
             return cls(torch.float16, torch.float16)
-        return cls(image=torch.bfloat16) if torch.cpu.get_capabilities().get("avx512_bf16") else cls()
+        return cls(image=_fastest_cpu_float())
 
     @property
     def needs_loss_scale(self) -> bool:
         """Whether gradients pass through fp16, in which small ones vanish."""
         return torch.float16 in (self.text, self.image)
+
+
+def _fastest_cpu_float() -> torch.dtype:
+    return torch.bfloat16 if torch.cpu.get_capabilities().get("avx512_bf16") else torch.float32
+
+
+def float_type(dtype: torch.dtype) -> torch.dtype:
+    """The type of the states between products in `dtype`."""
+    return _fastest_cpu_float() if dtype == torch.int8 else dtype
+
+
+def _check_int8(device: torch.device) -> None:
+    """Without VNNI, a processor's int8 product is slow, and its sums can overflow."""
+    require(device.type == "cpu", "int8 runs only on a CPU. Use fp16 on a GPU, or choose the device cpu.")
+    capabilities = torch.cpu.get_capabilities()
+    require(
+        (capabilities.get("avx512_vnni") or capabilities.get("avx_vnni")) and torch.backends.mkldnn.is_available(),
+        "int8 needs an x86 processor with VNNI (Intel's Cascade Lake or Alder Lake, AMD's Zen 4, or later) and a "
+        "PyTorch with oneDNN. Use fp16 here.",
+    )
 
 
 def pick_device(use_cuda: bool = True) -> torch.device:

@@ -1,6 +1,6 @@
 """Files from Hugging Face's hub. They are configs, vocabularies and tensors, and never code."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -33,29 +33,49 @@ def _named_errors(what: str) -> Iterator[None]:
         ) from error
 
 
+def cached(repository: str, name: str) -> Path | None:
+    """The file in the hub's cache on this machine, if it is there. The hub is not asked."""
+    from huggingface_hub import try_to_load_from_cache
+
+    found = try_to_load_from_cache(repository, name)
+    return Path(found) if isinstance(found, str) else None
+
+
 def file(repository: str, name: str) -> Path:
+    """Downloaded once. A later revision is not looked for, as models that were trained on this one need it."""
+    with _named_errors(f"{name} of {repository}"):
+        return cached(repository, name) or _download(repository, name)
+
+
+def _download(repository: str, name: str) -> Path:
     from huggingface_hub import hf_hub_download
 
-    with _named_errors(f"{name} of {repository}"):
-        return Path(hf_hub_download(repository, name))
+    return Path(hf_hub_download(repository, name))
 
 
-def descriptions(repository: str) -> Path:
-    """A folder with the repository's configs and tokenizer. `repository` may be a local folder already."""
-    from huggingface_hub import snapshot_download
+def descriptions(repository: str, enough: Sequence[str] = ()) -> Path:
+    """A folder with the repository's configs and tokenizer. `repository` may be a local folder already.
 
+    If the cache holds the files named in `enough`, the hub is not asked for others.
+    """
     if Path(repository).is_dir():
         return Path(repository)
     with _named_errors(repository):
-        return Path(snapshot_download(repository, allow_patterns=DESCRIPTIONS, tqdm_class=_NoBar))
+        if enough and all(cached(repository, name) for name in enough):
+            return file(repository, enough[0]).parent
+        return _download_descriptions(repository)
+
+
+def _download_descriptions(repository: str) -> Path:
+    from huggingface_hub import snapshot_download
+
+    return Path(snapshot_download(repository, allow_patterns=DESCRIPTIONS, tqdm_class=_NoBar))
 
 
 def has_weights(repository: str) -> bool:
     """Whether the hub's cache on this machine has the repository's weights."""
-    from huggingface_hub import try_to_load_from_cache
-
     names = ["open_clip_model.safetensors", "model.safetensors", "open_clip_pytorch_model.bin"]
-    return any(isinstance(try_to_load_from_cache(repository, name), str) for name in names)
+    return any(cached(repository, name) for name in names)
 
 
 def refuse_remote_code(folder: Path) -> None:

@@ -12,6 +12,7 @@ from atprompt.errors import optional, require
 from atprompt.files import read_json
 
 PROBE = "a"  # a word that is one token in every vocabulary
+SIGLIP_FILES = ("tokenizer.json", "tokenizer_config.json")
 
 
 class Tokenizer:
@@ -92,21 +93,21 @@ def _other_tokenizer(name: str) -> Tokenizer:
         import open_clip
 
         return _wrapped(open_clip.get_tokenizer(source.architecture or f"local-dir:{source.folder}"))
-    folder = _tokenizer_folder(source)
     options = {key: value for key, value in text.get("tokenizer_kwargs", {}).items() if key != "trust_remote_code"}
     length = text.get("context_length", 77)
     if options == {"clean": "canonicalize"}:
-        return _siglip_tokenizer(folder, length)
+        return _siglip_tokenizer(_tokenizer_folder(source, SIGLIP_FILES), length)
     optional("transformers", "hf")
+    folder = _tokenizer_folder(source)
     hub.refuse_remote_code(folder)
     mode = text.get("tokenizer_mode")
     return _wrapped(library.module("tokenizer").HFTokenizer(str(folder), length, tokenizer_mode=mode, **options))
 
 
-def _tokenizer_folder(source: Source) -> Path:
+def _tokenizer_folder(source: Source, enough: Sequence[str] = ()) -> Path:
     if source.file and source.folder and (source.folder / "tokenizer_config.json").is_file():
         return source.folder
-    return hub.descriptions(source.text_config["hf_tokenizer_name"])
+    return hub.descriptions(source.text_config["hf_tokenizer_name"], enough)
 
 
 def _siglip_tokenizer(folder: Path, length: int) -> Tokenizer:

@@ -10,6 +10,8 @@ from torch import Tensor, nn
 
 from atprompt.backbones import ops
 from atprompt.backbones.adaptation import FROZEN, Adaptation, LowRank, Tokens
+from atprompt.backbones.devices import float_type
+from atprompt.backbones.int8 import Int8Linear
 from atprompt.backbones.layers import Affine, Layer, Linear
 from atprompt.backbones.ops import Stream
 
@@ -63,7 +65,7 @@ class Block(nn.Module):
 
     def __init__(self, state: State, design: Design, dtype: torch.dtype) -> None:
         super().__init__()
-        self.heads, self.epsilon, self.dtype = design.heads, design.epsilon, dtype
+        self.heads, self.epsilon, self.dtype = design.heads, design.epsilon, float_type(dtype)
         norm_1, qkv, out, norm_2, expand, contract = (affine(state, name) for name in design.names[1:])
         if len(state) != 12 + 2 * design.layer_scale:
             raise KeyError("a block has tensors that its architecture does not use")
@@ -75,8 +77,10 @@ class Block(nn.Module):
         if design.layer_scale:
             out = _scaled(out, state["ls1.gamma"])
             contract = _scaled(contract, state["ls2.gamma"])
-        self.norm_1, self.qkv, self.out = Layer(norm_1), Linear(qkv, dtype), Linear(out, dtype)
-        self.norm_2, self.expand, self.contract = Layer(norm_2), Linear(expand, dtype), Linear(contract, dtype)
+        self.norm_1 = Layer(norm_1)
+        self.qkv, self.out = _linear(qkv, dtype, normed=True), _linear(out, dtype, normed=False)
+        self.norm_2 = Layer(norm_2)
+        self.expand, self.contract = _linear(expand, dtype, normed=True), _linear(contract, dtype, normed=False)
 
     def forward(
         self,
@@ -105,6 +109,10 @@ class Block(nn.Module):
         return ops.add_linear(stream, hidden, self.contract)
 
 
+def _linear(tensors: Affine, dtype: torch.dtype, normed: bool) -> Linear:
+    return Int8Linear(tensors, float_type(dtype), normed) if dtype == torch.int8 else Linear(tensors, dtype)
+
+
 def _scaled(layer: Affine, gains: Tensor) -> Affine:
     return Affine(layer.weight * gains[:, None], layer.bias * gains)
 
@@ -112,7 +120,7 @@ def _scaled(layer: Affine, gains: Tensor) -> Affine:
 class Transformer(nn.Module):
     def __init__(self, state: State, design: Design, dtype: torch.dtype) -> None:
         super().__init__()
-        self.depth, self.epsilon = design.depth, design.epsilon
+        self.depth, self.epsilon, self.dtype = design.depth, design.epsilon, dtype
         self.stream_dtype = torch.float16 if dtype == torch.float16 else torch.float32  # bf16 is too coarse for sums
         blocks = under(state, design.names.blocks)
         if under(blocks, f"{design.depth}."):

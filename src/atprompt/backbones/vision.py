@@ -9,6 +9,7 @@ from torch.nn import functional as F
 
 from atprompt.backbones import ops
 from atprompt.backbones.adaptation import FROZEN, Adaptation, Reading
+from atprompt.backbones.devices import float_type
 from atprompt.backbones.layers import Layer, Linear
 from atprompt.backbones.ops import Stream
 from atprompt.backbones.towers import ImageTower
@@ -91,6 +92,11 @@ class VisionTransformer(ImageTower):
 
     def read(self, pixels: Tensor, adaptation: Adaptation = FROZEN) -> Reading:
         self.check(adaptation)
+        if self.transformer.dtype == torch.int8:  # so that neither scales nor rounding depend on the other images
+            return Reading.joined([self._read(image, adaptation) for image in pixels.split(1)])
+        return self._read(pixels, adaptation)
+
+    def _read(self, pixels: Tensor, adaptation: Adaptation) -> Reading:
         edits = appended(adaptation.inserted)
         tokens = self.patches(pixels)
         own = slice(self.patches.leading, tokens.shape[1])  # the patches, before any inserted tokens
@@ -150,7 +156,7 @@ def from_open_clip(state: State, design: Design, size: int, dtype: torch.dtype) 
     weight, positions = state["conv1.weight"], state["positional_embedding"]
     if len(positions) != 1 + (size // weight.shape[-1]) ** 2:
         raise KeyError("the positions are for another image size")
-    patches = Patches(weight, state["class_embedding"] + positions[:1], positions[1:], dtype)
+    patches = Patches(weight, state["class_embedding"] + positions[:1], positions[1:], float_type(dtype))
     final_norm, first_norm = Layer(affine(state, "ln_post.")), Layer(affine(state, "ln_pre."))
     return VisionTransformer(patches, Transformer(state, design, dtype), final_norm, first_norm, state["proj"])
 
@@ -162,8 +168,8 @@ def from_timm(state: State, design: Design, size: int, dtype: torch.dtype) -> Vi
     if len(leading) == 1:  # with registers, or without a class token, only patches have positions
         leading, positions = [leading[0] + positions[:1]], positions[1:]
     offsets = _resampled(positions, size // weight.shape[-1]) + bias
-    patches = Patches(weight, torch.cat([weight.new_zeros(0, width), *leading]), offsets, dtype)
-    pool = None if leading else AttentionPool(under(state, "attn_pool."), design, dtype)
+    patches = Patches(weight, torch.cat([weight.new_zeros(0, width), *leading]), offsets, float_type(dtype))
+    pool = None if leading else AttentionPool(under(state, "attn_pool."), design, float_type(dtype))
     return VisionTransformer(patches, Transformer(state, design, dtype), Layer(affine(state, "norm.")), pool=pool)
 
 

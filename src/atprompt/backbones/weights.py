@@ -1,7 +1,7 @@
 """Read a backbone's weights, and tell one set from another."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import safetensors.torch
@@ -10,8 +10,11 @@ import xxhash
 from torch import Tensor
 
 from atprompt.backbones import hub, library, torchscript
-from atprompt.backbones.sources import locate
+from atprompt.backbones.sources import Source, locate
 from atprompt.errors import UserError
+from atprompt.files import cache_folder, write
+
+SETTLED = 2  # seconds: the coarsest clock of a file system. Within it, a file could change and keep its times.
 
 
 @contextmanager
@@ -29,7 +32,16 @@ def file_of(name: str) -> Path:
     """Downloaded first, if need be."""
     source = locate(name)
     with named_errors(name):
-        return source.file or Path(library.module("pretrained").download_pretrained(source.published))
+        present = source.file or _downloaded(source)
+        return present or Path(library.module("pretrained").download_pretrained(source.published))
+
+
+def _downloaded(source: Source) -> Path | None:
+    """The file that open_clip would choose, if it is here. open_clip would ask the hub each time."""
+    if not source.repository:
+        return None
+    name = source.published["hf_hub"].removeprefix(source.repository).lstrip("/")
+    return hub.cached(source.repository, name or "open_clip_model.safetensors")
 
 
 def read(name: str) -> dict[str, Tensor]:
@@ -50,8 +62,27 @@ def to_download(names: Sequence[str]) -> list[str]:
     return [repository for repository in repositories if repository and not hub.has_weights(repository)]
 
 
-def fingerprint(name: str, state: dict[str, Tensor]) -> str:
-    digest = xxhash.xxh3_64(b"quickgelu" if locate(name).config.get("quick_gelu") else b"gelu")
+def fingerprint(name: str, state: dict[str, Tensor], read_at: float) -> str:
+    """Of the weights `state`, whose reading began at the time `read_at`. It is remembered until their file changes."""
+    activation = b"quickgelu" if locate(name).config.get("quick_gelu") else b"gelu"
+    path = file_of(name).resolve()
+    status = path.stat()
+    if max(status.st_mtime, status.st_ctime) > read_at - SETTLED:
+        return _digest(activation, state)
+
+    version = (path, status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
+    key = ascii((version, activation, torchscript.shapes(state)))
+    note = cache_folder() / "fingerprints" / xxhash.xxh3_128_hexdigest(key.encode())
+    with suppress(OSError):
+        return note.read_text()
+    found = _digest(activation, state)
+    with suppress(OSError):  # a cache that cannot be written costs only time
+        write(note, found)
+    return found
+
+
+def _digest(activation: bytes, state: dict[str, Tensor]) -> str:
+    digest = xxhash.xxh3_64(activation)
     for key in sorted(torchscript.shapes(state)):
         for part in state[key].flatten().split(2**20):  # in parts that stay in the processor's cache
             digest.update(part.half().numpy().data)  # OpenAI's fp16 and fp32 copies agree

@@ -81,7 +81,8 @@ class FrozenEncoder:
     def identity(self) -> str:
         """All that decides a view's features, besides the view."""
         clip = self.clip
-        return f"{VERSION} {clip.fingerprint} {clip.device.type} {clip.precision.image} {self.preprocess} {self.pooled}"
+        precision = f"int8 and {clip.image.dtype}" if clip.precision.image == torch.int8 else clip.precision.image
+        return f"{VERSION} {clip.fingerprint} {clip.device.type} {precision} {self.preprocess} {self.pooled}"
 
     def _key(self, views: Views) -> bytes:
         return self.identity.encode() + views.identity()

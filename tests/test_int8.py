@@ -1,0 +1,89 @@
+"""int8 for trained models on a CPU, against fp64 products and open_clip's modules."""
+
+import plain
+import pytest
+import torch
+from miniatures import picture, write_clip
+from torch.nn import functional as F
+
+from atprompt import UserError
+from atprompt.backbones.adaptation import Adaptation, Tokens
+from atprompt.backbones.backbone import load_backbone
+from atprompt.backbones.devices import Precision
+from atprompt.backbones.int8 import Int8Linear
+from atprompt.backbones.layers import Affine
+from atprompt.images.features import FrozenEncoder
+from atprompt.images.views import ImageSet
+
+CPU = torch.device("cpu")
+needs_vnni = pytest.mark.skipif(
+    not any(torch.cpu.get_capabilities().get(name) for name in ("avx512_vnni", "avx_vnni")), reason="needs VNNI"
+)
+
+
+@needs_vnni
+@pytest.mark.parametrize("width", [128, 48])
+@pytest.mark.parametrize(("normed", "activation"), [(True, ""), (True, "silu"), (True, "gelu"), (False, "")])
+def test_the_product_is_close_to_the_exact_one(width, normed, activation):
+    torch.manual_seed(0)
+    weight, bias, x = torch.randn(40, width) / 8, torch.randn(40), torch.randn(1, 9, width)
+    function = {"": torch.clone, "silu": F.silu, "gelu": F.gelu}[activation]
+    exact, given = function(F.linear(x.double(), weight.double(), bias.double())), x.clone()
+    assert plain.gap(Int8Linear(Affine(weight, bias), torch.float32, normed)(x, activation), exact) < 0.015
+    assert torch.equal(x, given)
+
+
+@needs_vnni
+def test_huge_channels_and_tokens_do_not_drown_the_others():
+    torch.manual_seed(0)
+    weight, x = torch.randn(40, 128), torch.randn(1, 9, 128)
+    x[..., 5], weight[:, 5] = 50, 0  # rounded as it stands, this leaves an error of 11%
+    x[0, 0] *= 1000
+    x[0, 1] = 0
+    ours = Int8Linear(Affine(weight, torch.zeros(40)), torch.float32, normed=False)(x)
+    assert plain.gap(ours[0, 2:], x[0, 2:] @ weight.T) < 0.06
+    assert not ours[0, 1].any()
+
+
+@needs_vnni
+@torch.no_grad()
+def test_an_images_features_are_open_clips_whatever_its_batch(mini):
+    torch.manual_seed(0)
+    tower, pixels, prompts = load_backbone(mini, CPU, "int8").image, torch.randn(4, 3, 32, 32), torch.randn(2, 2, 64)
+    pixels[0] *= 30
+    adaptation = Adaptation(inserted=Tokens(prompts), read_inserted=True, read_pooled=(0, 1), read_plain=True)
+    together, alone = tower.read(pixels, adaptation), tower.read(pixels[2:3], adaptation)
+    assert plain.gap(together.features, plain.image(plain.clip(mini), pixels, prompts)) < 0.03
+    assert plain.gap(together.plain, plain.clip(mini).encode_image(pixels)) < 0.03
+    assert torch.equal(together.features[2:3], alone.features)
+    assert torch.equal(together.inserted[2:3], alone.inserted)
+    assert torch.equal(together.pooled[1][2:3], alone.pooled[1])
+
+
+@needs_vnni
+def test_the_store_keeps_int8_features_apart(mini, tmp_path):
+    picture(0, 77).save(tmp_path / "a.png")
+    views = ImageSet([tmp_path / "a.png"], CPU).centred()
+    usual, int8 = (load_backbone(mini, CPU, precision) for precision in ("fp16", "int8"))
+    stored = FrozenEncoder(usual, usual.preprocess).by_image(views)
+    encoder = FrozenEncoder(int8, int8.preprocess)
+    assert torch.equal(encoder.by_image(views), encoder.fresh(views))
+    assert not torch.equal(encoder.by_image(views), stored)
+
+
+@needs_vnni
+def test_gradients_and_library_towers_are_refused(mini, tmp_path):
+    prompts = Tokens(torch.zeros(1, 2, 64, requires_grad=True))
+    with pytest.raises(UserError, match="No gradient"):
+        load_backbone(mini, CPU, "int8").image(torch.zeros(1, 3, 32, 32), Adaptation(inserted=prompts))
+    resnet = write_clip(tmp_path, vision={"image_size": 32, "layers": [1] * 4, "width": 8, "patch_size": None})
+    with pytest.raises(UserError, match="needs a plain ViT"):
+        load_backbone(str(resnet), CPU, "int8")
+
+
+def test_gpus_and_processors_without_vnni_are_refused(monkeypatch):
+    with pytest.raises(UserError, match="only on a CPU"):
+        Precision.named("int8", torch.device("cuda"))
+    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: {"avx2": True})
+    with pytest.raises(UserError, match="VNNI"):
+        Precision.named("int8", CPU)
