@@ -5,7 +5,7 @@ In ATPPromptKD, the attributes are in the teacher's prompt.
 """
 
 import random
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -32,7 +32,9 @@ from atprompt.engine.resolve import BACKBONE
 from atprompt.engine.run import run
 from atprompt.engine.trainer import Trainer
 from atprompt.errors import require
+from atprompt.images.features import FrozenEncoder
 from atprompt.images.loaded import Loaded
+from atprompt.images.store import open_store
 from atprompt.images.views import Views
 from atprompt.prompts.layout import describe
 from atprompt.prompts.names import find_classes
@@ -82,6 +84,21 @@ class Lesson(State):
     teacher: Checkpoint  # its prompts
     classes: list[str]  # all of the dataset's
     text: Tensor  # W, the teacher's normalised features of them
+
+
+@dataclass(frozen=True, kw_only=True)
+class TeacherEncoder(FrozenEncoder):
+    """A trained teacher changes no more, so its features are stored like a frozen tower's, under its `digest`."""
+
+    encode: Callable[[Tensor], Tensor]
+    digest: str
+
+    def of_pixels(self, pixels: Tensor) -> Tensor:
+        return self.encode(pixels)
+
+    @cached_property
+    def identity(self) -> str:
+        return f"{super().identity} prompted by {self.digest}"
 
 
 class Student(VisualPrompts):
@@ -236,9 +253,22 @@ class PromptKD(Trainer):
         self.feeds["train"] = self.pool
         say(f"Distilling on {len(self.pool):,} unlabelled images of all {len(self.whole_data.classes):,} classes")
 
+    @cached_property
+    def stored_teacher(self) -> TeacherEncoder | None:
+        """None if the run's features would take over half of the store: they would only push each other out."""
+        assert self.model.state
+        teacher = self.model.teacher
+        size = self.cfg.OPTIM.MAX_EPOCH * len(self.pool) * teacher.clip.features * torch.float32.itemsize
+        if size > open_store().limit / 2:
+            return None
+        digest = self.model.state.teacher.digest()
+        return TeacherEncoder(teacher.clip, teacher.preprocess, encode=teacher.encode, digest=digest)
+
     def inputs(self, views: Views | Loaded) -> Batch:
         """Both models see the same crops."""
         teacher, pixels = self.model.teacher, views.pixels(self.model.preprocess)
+        if self.stored_teacher:
+            return {"images": pixels, "teacher": self.stored_teacher.by_batch(views)}
         seen = pixels if teacher.preprocess == self.model.preprocess else views.pixels(teacher.preprocess)
         with torch.no_grad():
             features = torch.cat([teacher.encode(part) for part in seen.split(self.clip.batch)])
