@@ -33,7 +33,7 @@ def test_the_held_out_fifth_has_no_twin_in_training(tmp_path_factory, images):
     train, _, test = ([Path(item.impath).read_bytes() for item in split] for split in data.splits)
     assert len(train + test) == len(images) and not set(train) & set(test)
     copies = len(images) - len({content for _, content in images})
-    assert (f"of the split: {copies}." in data.summary()[1]) == (copies > 0)
+    assert (f"of any split: {copies}." in data.summary()[1]) == (copies > 0)
 
 
 def test_without_copies_the_fifth_is_that_of_version_0_1(tmp_path):

@@ -39,7 +39,7 @@ def _pixels(classifier: Classifier, images: list[Image.Image], as_bytes: bool = 
     """By the transform of the backbone's own library: normalised (n, 3, size, size), or bytes (n, size, size, 3)."""
     how = classifier.model.preprocess
     mean, std = ((0.0,) * 3, (1 / 255,) * 3) if as_bytes else (how.mean, how.std)
-    shared = {"mean": mean, "std": std, "interpolation": how.interpolation}
+    shared: dict[str, Any] = {"mean": mean, "std": std, "interpolation": how.interpolation}
     if classifier.model.clip.has_text:
         transform = open_clip.image_transform(how.size, is_train=False, resize_mode=how.resize, **shared)
     else:

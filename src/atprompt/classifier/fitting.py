@@ -110,9 +110,9 @@ def fit(
         work = stack.enter_context(folder.working(_job_name(plan, labelled))) if folder else scratch
         with already_read(labelled), torch.inference_mode(False), torch.enable_grad(), silenced(bars=verbose):
             learner, classifier = _train(plan, work)
-            _describe(classifier, learner, labelled, staging)
-        if verbose:
-            print(*(f"{line}\n" for line in classifier.summary[len(labelled.summary()) :]), sep="", end="")
+            remarks = _describe(classifier, learner, labelled, staging)
+        if verbose and remarks:
+            print(*remarks, sep="\n", flush=True)
         if folder:
             folder.save(classifier, work)
     return classifier
@@ -194,11 +194,13 @@ def _check_images(trainer: Trainer) -> None:
     refuse_unreadable(failed, "nothing was trained")
 
 
-def _describe(classifier: Classifier, learner: Trainer, labelled: LabelledImages, staging: Staging) -> None:
-    """Give the classifier its evaluation and its summary."""
+def _describe(classifier: Classifier, learner: Trainer, labelled: LabelledImages, staging: Staging) -> list[str]:
+    """Give the classifier its evaluation and its summary. Returns the lines that the training added to that."""
     evaluation = measuring.measure(learner)
-    classifier.summary = labelled.summary() + measuring.remarks(learner, evaluation)
+    remarks = measuring.remarks(learner, evaluation)
+    classifier.summary = labelled.summary() + remarks
     classifier.training_images = len(learner.dataset.train_x)
     if evaluation:
         evaluation = replace(evaluation, summary=classifier.summary, pixel_range=labelled.pixel_range)
         classifier.evaluation = evaluation.renamed(staging.names)
+    return remarks

@@ -101,7 +101,7 @@ def _remarks_on_copies(items: list[Item], found: Survey) -> Iterator[str]:
     groups = dict(zip(items, copy_groups([item.impath for item in items], found)))
     copies, disputed = len(items) - len(set(groups.values())), _disputed(groups)
     if copies:
-        yield f"Copies of another image, which stay on its side of the split: {copies:,}."
+        yield f"Copies of another image, which stay on its side of any split: {copies:,}."
     if disputed:
         example = items[min(disputed)].impath
         yield f"Images that are in more than one class: {len(disputed):,}, such as {example}."

@@ -39,6 +39,11 @@ UPRIGHT = {  # what undoes each EXIF orientation
 }
 
 
+def name_of(source: ImageLike) -> str:
+    """What follows "the image" in a message."""
+    return f"given as {len(source):,} bytes" if isinstance(source, bytes) else str(source)
+
+
 class UnreadableImage(UserError):
     def __init__(self, source: ImageLike, reason: str) -> None:
         super().__init__(source, reason)
@@ -49,7 +54,7 @@ class UnreadableImage(UserError):
 
     @property
     def name(self) -> str:
-        return f"given as {len(self.source):,} bytes" if isinstance(self.source, bytes) else str(self.source)
+        return name_of(self.source)
 
 
 def refuse_unreadable(errors: Sequence[UnreadableImage], outcome: str) -> None:
@@ -74,7 +79,7 @@ def named_errors(source: ImageLike) -> Iterator[None]:
     except UnidentifiedImageError as error:
         raise UnreadableImage(source, "it is in no image format that can be read") from error
     except MemoryError as error:
-        raise UserError(f"The memory ran out at the image {source}. Allow this process more.") from error
+        raise UserError(f"The memory ran out at the image {name_of(source)}. Allow this process more.") from error
     except Exception as error:
         reason = getattr(error, "strerror", None) or " ".join(str(error).split()) or type(error).__name__
         raise UnreadableImage(source, reason) from error
