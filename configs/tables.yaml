@@ -1,5 +1,21 @@
 # The papers' tables. A row is a trainer with settings; `quoted` is its method and variant in paper-results.csv.
+# In the last two tables it may instead be a method of successor-results.csv.
 # A row without a trainer is only quoted. `flags` are cells that disagree with the paper's own other numbers.
+
+names:  # in tables for a paper, where they are not those of the classes
+  average: Average
+  oxford_flowers: Flowers102
+  dtd: DTD
+  imagenetv2: ImageNet-V2
+  imagenet_sketch: ImageNet-Sketch
+  imagenet_a: ImageNet-A
+  imagenet_r: ImageNet-R
+  ZeroshotCLIP: Zero-shot CLIP
+  ZeroshotCLIP2: Zero-shot CLIP ensemble
+  MMRLpp: MMRL++
+  CLIPLoRA: CLIP-LoRA
+  TwoStage: 2SFS
+  LinearProbe: Linear probe
 
 shared:
   eleven: &eleven [imagenet, caltech101, oxford_pets, stanford_cars, oxford_flowers, food101, fgvc_aircraft, sun397, dtd, eurosat, ucf101]
@@ -15,6 +31,7 @@ shared:
   cocoop: &cocoop {trainer: CoCoOp, quoted: cocoop baseline}
   aapl: &aapl {trainer: AAPL, quoted: aapl default}
   clip: &clip {trainer: ZeroshotCLIP, quoted: clip baseline}
+  blend: &blend {trainer: Blend, settings: {MODEL.BACKBONE.NAME: ViT-B/16, TRAINER.BLEND.TOWERS: []}}
   equal_weights: &equal_weights {TRAINER.AAPL.ALPHA: 1.0, TRAINER.AAPL.BETA: 1.0}
 
 tables:
@@ -29,12 +46,12 @@ tables:
       - {label: ArGue, quoted: argue baseline}
       - {trainer: DePT, quoted: dept baseline}
       - {label: CoPrompt, quoted: coprompt baseline}
-      - {trainer: PromptKD, quoted: promptkd baseline}
+      - {trainer: PromptKD, quoted: promptkd baseline, transductive: true}
       - {trainer: ATPCoOp, quoted: coop atprompt}
       - {trainer: ATPCoCoOp, quoted: cocoop atprompt}
       - {trainer: ATPMaPLe, quoted: maple atprompt}
       - {trainer: ATPDePT, quoted: dept atprompt}
-      - {trainer: ATPPromptKD, quoted: promptkd atprompt}
+      - {trainer: ATPPromptKD, quoted: promptkd atprompt, transductive: true}
     flags:
       promptkd baseline stanford_cars hm: its base and novel give 83.08
       promptkd baseline ucf101 hm: its base and novel give 85.83
@@ -272,3 +289,48 @@ tables:
     rows:
       - {label: Constraints-2, trainer: AAPL, settings: {TRAINER.AAPL.CONSTRAINTS: 2}}
       - {label: Constraints-4, trainer: AAPL}
+
+  base2new:
+    title: Base-to-novel generalisation
+    datasets: *eleven
+    also_quotes: [atprompt-1, aapl-2]
+    rows:
+      - *clip
+      - *coop
+      - {trainer: ATPCoOp, quoted: coop atprompt}
+      - *cocoop
+      - {trainer: MaPLe, quoted: maple baseline}
+      - {trainer: ATPMaPLe, quoted: maple atprompt}
+      - {trainer: PromptSRC, quoted: promptsrc baseline}
+      - {trainer: DePT, quoted: dept baseline}
+      - {trainer: PromptKD, quoted: promptkd baseline, transductive: true}
+      - {trainer: CLIPLoRA}
+      - {label: CLIPLoRA rerun by others, quoted: "clip_lora:rerun"}
+      - {trainer: TwoStage, quoted: 2sfs}
+      - {trainer: MMRLpp, quoted: mmrlpp}
+      - {label: MMRLpp rerun by others, quoted: "mmrlpp:rerun", told_half: true}
+      - {trainer: ATPMMRLpp}
+      - *blend
+    flags:
+      promptkd baseline stanford_cars hm: its base and novel give 83.08
+      promptkd baseline ucf101 hm: its base and novel give 85.83
+      dept baseline average hm: the release's README has 83.80, 72.89 and 77.97
+
+  fewshot:
+    title: Few-shot accuracy
+    protocol: fewshot
+    datasets: *eleven
+    shots: [1, 2, 4, 8, 16]
+    rows:
+      - {trainer: LinearProbe, quoted: linear_probe}
+      - {label: LinearProbe rerun by others, quoted: "linear_probe:rerun", only_shots: [1, 4, 16]}
+      - {trainer: CoOp, quoted: coop}
+      - {trainer: ATPCoOp}
+      - {trainer: MaPLe, quoted: maple}
+      - {trainer: PromptSRC, quoted: promptsrc}
+      - {trainer: CLIPLoRA, quoted: clip_lora}
+      - {trainer: TwoStage}
+      - {trainer: MMRLpp}
+      - *blend
+    flags:
+      maple average accuracy at 4 shots: its cells give 75.75

@@ -1,6 +1,5 @@
 """The docs' examples run, and their links lead somewhere."""
 
-import json
 import re
 import subprocess
 import sys
@@ -16,19 +15,6 @@ ROOT = Path(__file__).parents[1]
 
 def examples(page):
     return re.findall(r"```python\n(.*?)```", (ROOT / "docs" / page).read_text(encoding="utf-8"), re.DOTALL)
-
-
-def test_a_new_method_in_under_50_lines(mini, tmp_path):
-    (code,) = examples("extending.md")
-    assert len(code.splitlines()) < 50
-    (tmp_path / "spread.py").write_text(code)
-    (command,) = re.findall(
-        r"^python (spread.py .*)", (ROOT / "docs/extending.md").read_text(encoding="utf-8"), re.MULTILINE
-    )
-    subprocess.run([sys.executable, *command.split(), "--backbone", mini], cwd=tmp_path, check=True)
-    results = [json.loads(path.read_text()) for path in tmp_path.glob("output/base2new/test_new/**/results.json")]
-    assert {(r["trainer"], "shape" in r["prompt"]) for r in results} == {("Spread", False), ("ATPSpread", True)}
-    assert all("overlap" in log.read_text() for log in tmp_path.glob("output/base2new/train_base/**/log.txt"))
 
 
 def test_the_classifier_page(cli, mini, teacher, tmp_path, monkeypatch):

@@ -122,7 +122,7 @@ def test_a_run_without_its_model_is_not_finished(run, measured, output):
     (model,) = output.glob("**/seed2/model.safetensors")
     model.unlink()
     assert measured("base") == measured("novel") == {("ATPCoOp", "dtd"): 1}
-    assert run(*command, "--dry-run").count("to run") == 2
+    assert "4 runs: 2 to run, 2 finished" in run(*command, "--dry-run")
 
 
 def test_folders_swept_into_one_output_keep_their_own_runs_and_names(run, measured, tmp_path):

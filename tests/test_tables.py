@@ -15,8 +15,9 @@ from miniatures import pairs, save, small
 from scipy import stats
 
 from atprompt.experiments import cluster, planning
+from atprompt.experiments.quoted import flag, printed
 from atprompt.experiments.scores import AVERAGE, harmonic, metrics, summarise
-from atprompt.experiments.tables import described_tables, paper_table, printed
+from atprompt.experiments.tables import described_tables, paper_table
 from atprompt.formats import Sheet
 from atprompt.runs.checkpoint import Checkpoint
 
@@ -55,6 +56,7 @@ def test_every_table_runs(sweep, cli, teacher, shared_output, name):
         if any(planning.applicable(r.trainer, {key: v}) for r in table.rows if r.trainer)
     }
     datasets = table.datasets if table.protocol == "transfer" or name == "aapl-2" else table.datasets[-2:]
+    datasets = datasets[-1:] if name == "fewshot" else datasets
     sweep("reproduce", name, "--seeds", 1, "--datasets", *datasets, *pairs(quick), output=shared_output)
     (saved,) = shared_output.glob(f"tables/{name}@*.json")
     if table.protocol == "search":
@@ -67,7 +69,7 @@ def test_every_table_runs(sweep, cli, teacher, shared_output, name):
             state = "measured" if row.trainer else "quoted only"
             assert found[row.label, dataset, metrics(table)[-1]]["state"] == state
     assert all((shared_output / "report" / f"{saved.stem}.{suffix}").stat().st_size for suffix in ("md", "tex"))
-    assert (shared_output / "report" / f"{saved.stem}-curves.png").exists() == (name == "atprompt-fig5")
+    assert (shared_output / "report" / f"{saved.stem}-curves.png").exists() == (name in ("atprompt-fig5", "fewshot"))
 
 
 @pytest.mark.parametrize("name", QUOTING)
@@ -75,7 +77,7 @@ def test_the_papers_cells_give_their_averages_unless_flagged(name):
     table = paper_table(name)
     table.averaged = [dataset for dataset in table.datasets if table.protocol != "transfer" or dataset != "imagenet"]
     measured, checked = (
-        (["accuracy"] if table.protocol == "transfer" else ["hm"] if table.hm_only else ["base", "novel"]),
+        (["accuracy"] if table.protocol != "base2new" else ["hm"] if table.hm_only else ["base", "novel"]),
         0,
     )
     for row in table.rows:
@@ -83,25 +85,26 @@ def test_the_papers_cells_give_their_averages_unless_flagged(name):
             base, novel, hm = (printed(table, row, AVERAGE, metric) for metric in metrics(table))
             pairs = {(AVERAGE, "hm"): (harmonic(base, novel), hm)}
         else:
-            scores = summarise(
-                table, {d: {m: {1: printed(table, row, d, m)} for m in measured} for d in table.datasets}
-            )
+            whole = [d for d in table.datasets if all(printed(table, row, d, m) for m in measured)]
+            scores = summarise(table, {d: {m: {1: printed(table, row, d, m)} for m in measured} for d in whole})
+            if whole != table.datasets:
+                scores.pop(AVERAGE, None)
             pairs = {(d, m): (s.mean, printed(table, row, d, m)) for d, cell in scores.items() for m, s in cell.items()}
         for (dataset, metric), (ours, theirs) in pairs.items():
-            if theirs is not None and f"{row.quoted} {dataset} {metric}" not in table.flags:
-                assert ours == pytest.approx(theirs, abs=0.0151), (row.label, dataset, metric)
+            if theirs is not None and not flag(table, row, dataset, metric):
+                rounding = 0.051 if row.quoted == "clip_lora" else 0.0151  # it prints one decimal
+                assert ours == pytest.approx(theirs, abs=rounding), (row.label, dataset, metric)
                 checked += 1
     assert checked
     for key in table.flags:
-        *quoted, dataset, metric = key.split()
+        *quoted, dataset, metric = key.partition(" at ")[0].split()
         assert any(row.quoted == " ".join(quoted) and printed(table, row, dataset, metric) for row in table.rows)
 
 
 def test_a_dry_run_lists_runs_and_missing_data_and_shared_cells_share_folders(cli, tmp_path):
     def folders(name):
-        out = cli(
-            "reproduce", name, "--dry-run", "--datasets", "imagenet", "--seeds", 1, "--root", tmp_path, "-o", tmp_path
-        )
+        part = ["--datasets", "imagenet", "--seeds", 1, "--root", tmp_path, "-o", tmp_path]
+        out = cli("reproduce", name, "--dry-run", "--list", *part)
         assert f"atprompt data download imagenet --root {tmp_path}" in out
         return {line.split()[-1] for line in out.splitlines() if line.startswith("to run")}
 

@@ -1,4 +1,4 @@
-"""`atprompt reproduce`, `sweep`, `report` and `profile`."""
+"""`atprompt reproduce`, `sweep`, `report`, `inspect` and `profile`."""
 
 import re
 import sys
@@ -6,7 +6,7 @@ from argparse import ArgumentParser, Namespace
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from atprompt.cli.common import IF_CHANGED, add_root, add_run_arguments, run_settings
 from atprompt.errors import require
@@ -21,7 +21,8 @@ def _add_selection(parser: ArgumentParser) -> None:
     add("--trainers", nargs="+", default=[], metavar="NAME")
     add("--seeds", nargs="+", type=int, default=[], metavar="N", help="default: 1 2 3")
     add("--controls", action="store_true", help="also run each ATP row without its words, to report the paired gain")
-    add("--dry-run", action="store_true", help="list the runs and the missing data, and do nothing")
+    add("--dry-run", action="store_true", help="sum up the runs, their rough time and the missing data")
+    add("--list", action="store_true", help="with --dry-run, list every run too")
     add(
         "--workers",
         default="",
@@ -32,17 +33,20 @@ def _add_selection(parser: ArgumentParser) -> None:
     add_run_arguments(parser)
 
 
-def _execute(table: "Table", args: Namespace) -> int:
+def _execute(table: "Table", args: Namespace, settings: dict[str, Any]) -> int:
+    """Run `table`, with `settings` over each of its rows."""
     from atprompt.config.recipes import transfer_source
     from atprompt.data.dataset import DATASETS
     from atprompt.experiments import places, planning, sweep
     from atprompt.experiments.cluster import run_on_cluster
     from atprompt.experiments.findings import Findings
+    from atprompt.experiments.preview import preview
     from atprompt.experiments.report import Report
     from atprompt.runs.folder import RunFolder
 
     require(not (args.workers and args.scheduler), "Give either --workers or --scheduler.")
-    table.overrides = run_settings(args)
+    require(args.dry_run or not args.list, "--list goes with --dry-run.")
+    table.overrides = dict(settings)
     if_changed = {IF_CHANGED: table.overrides.pop(IF_CHANGED, "refuse")}  # no part of the table
     naming = {key: value for key, value in table.overrides.items() if key != places.TITLE}
     if naming:
@@ -57,7 +61,7 @@ def _execute(table: "Table", args: Namespace) -> int:
     groups = planning.plan(table, args.output, args.root, args.datasets, args.trainers, args.seeds)
     groups = [[replace(job, settings=job.settings | if_changed) for job in group] for group in groups]
     if args.dry_run:
-        sweep.preview(groups, args.output, args.root)
+        preview(table, groups, args.output, args.root, args.list)
         return 0
     table.save(args.output)
     on_cluster = partial(run_on_cluster, scheduler=args.scheduler, workers=args.workers)
@@ -73,7 +77,7 @@ def _execute(table: "Table", args: Namespace) -> int:
 
 def reproduce_arguments(parser: ArgumentParser) -> None:
     parser.add_argument(
-        "table", nargs="?", help="such as atprompt-1, atprompt-fig5 or aapl-2; without one, all are listed"
+        "table", nargs="?", help="such as atprompt-1, aapl-2, base2new or fewshot; without one, all are listed"
     )
     _add_selection(parser)
 
@@ -84,7 +88,7 @@ def reproduce(args: Namespace) -> int:
     if not args.table:
         print("\n".join(f"{name:15}{table['title']}" for name, table in described_tables().items()))
         return 0
-    return _execute(paper_table(args.table), args)
+    return _execute(paper_table(args.table), args, run_settings(args))
 
 
 def sweep_arguments(parser: ArgumentParser) -> None:
@@ -100,6 +104,7 @@ def sweep_arguments(parser: ArgumentParser) -> None:
         metavar=("KEY", "VALUE"),
         help="try each value of a setting; may be repeated",
     )
+    add("--config-file", metavar="FILE", help="settings for every trainer that reads them; --vary and pairs win")
     add("--name", help="the table's name in reports (default: from the grid)")
     _add_selection(parser)
     parser.epilog = "The defaults are the 11 benchmark datasets and ATPCoOp."
@@ -107,6 +112,7 @@ def sweep_arguments(parser: ArgumentParser) -> None:
 
 def sweep(args: Namespace) -> int:
     from atprompt.data.dataset import DATASETS
+    from atprompt.engine.configure import read_config
     from atprompt.experiments.planning import slug
     from atprompt.experiments.tables import SEEDS, grid, paper_table
 
@@ -121,7 +127,9 @@ def sweep(args: Namespace) -> int:
     name = args.name or f"{args.protocol}-{slug({'grid': [datasets, trainers, shots, varied, args.source]})[-6:]}"
     table = grid(name, args.protocol, datasets, trainers, shots, varied)
     table.source, table.seeds = args.source, args.seeds or SEEDS
-    return _execute(table, args)
+    from_file = read_config(args.config_file) if args.config_file else {}
+    fixed = {key: value for key, value in from_file.items() if key not in varied}
+    return _execute(table, args, fixed | run_settings(args))
 
 
 def report_arguments(parser: ArgumentParser) -> None:
@@ -146,8 +154,25 @@ def report(args: Namespace) -> None:
         if args.format == "csv":
             print(reports[name].csv(), end="")
         else:
-            print(*(getattr(sheet, args.format)() for sheet in reports[name].sheets()), sep="\n")
+            tables = reports[name].sheets() if args.format == "terminal" else reports[name].for_paper
+            print(*(getattr(table, args.format)() for table in tables), sep="\n")
     print(f"Tables and charts are in {args.folder / 'report'}", file=sys.stderr)
+
+
+def inspect_arguments(parser: ArgumentParser) -> None:
+    add = parser.add_argument
+    add("run", type=Path, metavar="RUN", help="a run's folder, a saved model, or a checkpoint of the authors' code")
+    add("--words", type=int, default=5, metavar="N", help="nearest words for each soft token (default: 5)")
+    add("--root", default="", help="the run's data, if it has moved")
+    add("--backbone", default="", help="the run's backbone, if it has moved")
+
+
+def inspect(args: Namespace) -> None:
+    require(0 < args.words <= 100, "--words takes a number from 1 to 100.")
+    from atprompt.experiments.inspection import inspect_run
+
+    sheets = inspect_run(args.run, args.words, args.root, args.backbone)
+    print(*(sheet.terminal() for sheet in sheets), sep="\n", end="")
 
 
 def profile_arguments(parser: ArgumentParser) -> None:

@@ -77,5 +77,7 @@ def add_keys(cfg: CfgNode, options: Mapping[str, Option]) -> None:
         *path, leaf = key.split(".")
         node = cfg
         for name in path:
-            node = node.setdefault(name, CfgNode())
+            if name not in node:
+                node[name] = CfgNode()
+            node = node[name]
         node.setdefault(leaf, list(option.default) if isinstance(option.default, list) else option.default)

@@ -33,9 +33,16 @@ def _in_a_group(key: str) -> bool:
 
 def extend_cfg(cfg: CfgNode) -> None:
     """Add every key of ours that `cfg` lacks. Keys that it has keep their values."""
-    layers.add_keys(cfg, SHARED)
-    for trainer in TRAINERS:
-        layers.add_keys(cfg, trainer.own_options())
+    layers.add_keys(cfg, SHARED | _trainers_options(*TRAINERS))
+
+
+@cache
+def _trainers_options(*trainers: Any) -> dict[str, Option]:
+    """The keys that any of these trainers reads. Of two declarations of a key, the first holds."""
+    options: dict[str, Option] = {}
+    for trainer in trainers:
+        options |= {key: option for key, option in trainer.own_options().items() if key not in options}
+    return options
 
 
 def defaults() -> CfgNode:
@@ -86,7 +93,7 @@ def options_of(trainer_name: str, dataset_name: str = "") -> dict[str, Option]:
 def applicable(trainer_name: str, settings: Settings) -> dict[str, Any]:
     """Without the keys that only other trainers read."""
     trainer = TRAINERS[trainer_name]
-    others = {key for other in TRAINERS for key in other.own_options()} - trainer.own_options().keys()
+    others = _trainers_options(*TRAINERS).keys() - trainer.own_options().keys()
     return {
         key: value for key, value in settings.items() if key not in others and not key.startswith(trainer.unread_keys())
     }

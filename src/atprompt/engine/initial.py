@@ -88,12 +88,13 @@ def start_from(initial: Checkpoint, model: Method, build: Callable[[Sequence[str
 
 
 def _depending_on_classes(model: Method, build: Callable[[Sequence[str]], Method]) -> set[str]:
-    """The tensors whose shape follows the number of classes."""
+    """The tensors whose shape follows the number of classes, and any scalar buffers, which may flag their state."""
     count = 3 if len(model.classes) == 2 else 2
     other = build((model.classes * count)[:count]).state_dict()
-    return {
-        name for name, tensor in model.state_dict().items() if name not in other or other[name].shape != tensor.shape
-    }
+    own = model.state_dict()
+    sized = {name for name in own if name not in other or other[name].shape != own[name].shape}
+    flags = {name for name, buffer in model.named_buffers() if name in own and buffer.ndim == 0}
+    return sized | flags if sized else set()
 
 
 def notes_on(initial: Checkpoint | None, data: Data) -> dict[str, Any]:

@@ -62,8 +62,11 @@ def count_by_class(verdicts: Verdicts, classes: Sequence[str]) -> dict[str, list
         return np.bincount(labels, minlength=len(classes)).tolist()
 
     labels = verdicts.labels
-    counts = {"names": list(classes), "total": count(labels), "correct": count(labels[labels == verdicts.predictions])}
-    return counts | ({} if verdicts.zero_shot is None else {"zero_shot": count(labels[labels == verdicts.zero_shot])})
+    counts: dict[str, list[Any]] = {"names": list(classes), "total": count(labels)}
+    counts["correct"] = count(labels[labels == verdicts.predictions])
+    if verdicts.zero_shot is not None:
+        counts["zero_shot"] = count(labels[labels == verdicts.zero_shot])
+    return counts
 
 
 def describe_run(cfg: CfgNode, model: Method, data: Data, split: str, initial: Checkpoint | None) -> dict[str, Any]:

@@ -4,12 +4,13 @@ from collections.abc import Collection
 from dataclasses import replace
 from itertools import product
 from pathlib import Path
+from statistics import fmean
 from typing import Any, NamedTuple
 
 from atprompt.experiments import likeness, places
 from atprompt.experiments.likeness import Line
 from atprompt.experiments.measurements import Measurement, read_row
-from atprompt.experiments.scores import AVERAGE, Accuracies, Score, metrics, paired_gain, summarise
+from atprompt.experiments.scores import AVERAGE, MIXED, Accuracies, Score, metrics, paired_gain, summarise
 from atprompt.experiments.tables import Table, saved_tables
 from atprompt.experiments.unlisted import unlisted_tables
 
@@ -44,6 +45,7 @@ class Findings:
             likeness.label_apart(self.lines)
             self.settings = likeness.shared_settings(self.lines)
         self.scores = {line.label: summarise(self.table, _accuracies(line.runs)) for line in self.lines}
+        self.has_mixed = any(MIXED in cell for scores in self.scores.values() for cell in scores.values())
 
     def _names(self, table_places: list[str]) -> list[str]:
         """The datasets at these places. A place without a name may hold runs on several folders of own images."""
@@ -100,4 +102,12 @@ def _accuracies(runs: list[Measurement]) -> Accuracies:
     for run in runs:
         if "accuracy" in run.results:
             accuracies.setdefault(run.dataset, {}).setdefault(run.metric, {})[run.seed] = run.results["accuracy"]
+    halves: dict[tuple[str, int], list[dict[str, Any]]] = {}
+    for run in runs:
+        if "mixed_accuracy" in run.results:
+            halves.setdefault((run.dataset, run.seed), []).append(run.results)
+    for (dataset, seed), both in halves.items():
+        if len(both) == 2:  # every test image counts once, so the larger half weighs more
+            mixed = fmean([half["mixed_accuracy"] for half in both], [half["total"] for half in both])
+            accuracies[dataset].setdefault(MIXED, {})[seed] = mixed
     return accuracies

@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import product
 from typing import Any
 
@@ -25,6 +26,11 @@ class Line:
     label: str
     runs: list[Measurement]
 
+    @cached_property
+    def examples(self) -> list[Measurement]:
+        """One run of each `kind`, once the line is complete."""
+        return list({run.kind: run for run in self.runs}.values())
+
 
 def alike(first: Measurement, second: Measurement) -> bool:
     """Whether two runs may share a row. Each dataset's own defaults count as the same setting."""
@@ -36,7 +42,7 @@ def alike(first: Measurement, second: Measurement) -> bool:
 
 def comparable(first: Line, second: Line) -> bool:
     """Whether the difference of two lines' scores is one between their methods alone."""
-    pairs = [(a, b) for a, b in product(first.runs, second.runs) if a.dataset == b.dataset]
+    pairs = [(a, b) for a, b in product(first.examples, second.examples) if a.dataset == b.dataset]
     same_code = first.row.trainer != second.row.trainer or all(_same_input(a, b, SOURCE_CODE) for a, b in pairs)
     return same_code and all(_same_ground(a, b) for a, b in pairs)
 
@@ -58,12 +64,15 @@ def _same_ground(first: Measurement, second: Measurement) -> bool:
 def split_row(row: Row, runs: Iterable[Measurement]) -> list[Line]:
     """A line for each kind of run in the row; one empty line if it has none."""
     lines = [Line(row, row.label, [])]
+    examples: list[dict[str, Measurement]] = [{}]  # for each line, one run of every `kind` in it
     for run in runs:
-        line = next((line for line in lines if all(alike(run, other) for other in line.runs)), None)
-        if line:
-            line.runs.append(run)
-        else:
-            lines.append(Line(row, row.label, [run]))
+        fitting = (index for index, kinds in enumerate(examples) if all(alike(run, other) for other in kinds.values()))
+        index = next(fitting, len(lines))
+        if index == len(lines):
+            lines.append(Line(row, row.label, []))
+            examples.append({})
+        lines[index].runs.append(run)
+        examples[index].setdefault(run.kind, run)
     return lines
 
 

@@ -2,9 +2,9 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from atprompt.errors import UserError
 from atprompt.experiments import places
@@ -18,6 +18,14 @@ from atprompt.runs.identity import INCIDENTAL, differences
 WEIGHTS, SOURCE_CODE = "backbone weights", "source code"  # among the inputs in run.json
 SPLIT = "TEST.SPLIT"
 NOT_COMPARED = {*INCIDENTAL, "SEED", "DATASET.NAME", places.TITLE}
+
+
+class Training(NamedTuple):
+    """The run that made a measurement's model, which may be the measured run itself."""
+
+    folder: Path
+    settings: dict[str, Any]
+    results: dict[str, Any]
 
 
 @dataclass
@@ -35,6 +43,13 @@ class Measurement:
     inputs: dict[str, str]
     settings: dict[str, Any]  # that its model was trained with, and that it was tested with
     chosen: set[str]  # the keys whose values are not the defaults for its trainer and dataset
+    training: Training
+
+    @cached_property
+    def kind(self) -> str:
+        """All that likeness depends on. The seeds of a cell usually have the same."""
+        inputs = [self.inputs.get(WEIGHTS), self.inputs.get(SOURCE_CODE), self.test_images, self.test_contents]
+        return repr([self.place, self.root, self.metric, self.settings, sorted(self.chosen), inputs])
 
     @property
     def test_contents(self) -> str:
@@ -68,6 +83,9 @@ def read_row(output: Path, table: Table, row: Row) -> Iterator[Measurement]:
                     continue
                 record = read_json(folder.record)
                 results = read_json(folder.results)
+                trained = Training(folder.path, record["settings"], results)
+                if folder.tested_model():
+                    trained = _training(training)
                 yield Measurement(
                     folder=folder.path,
                     place=place,
@@ -80,7 +98,12 @@ def read_row(output: Path, table: Table, row: Row) -> Iterator[Measurement]:
                     inputs=record["inputs"] | _training_inputs(folder, training),
                     settings=settings,
                     chosen=chosen,
+                    training=trained,
                 )
+
+
+def _training(run: RunFolder) -> Training:
+    return Training(run.path, run.settings(), read_json(run.results) if run.results.is_file() else {})
 
 
 def _is_current(run: RunFolder, training: RunFolder) -> bool:
@@ -90,7 +113,7 @@ def _is_current(run: RunFolder, training: RunFolder) -> bool:
     tested = run.tested_model()
     if not tested:
         return True
-    return training.record.is_file() and training.model.is_file() and tested == Checkpoint.read(training.model).digest()
+    return training.record.is_file() and training.model.is_file() and tested == Checkpoint.stored_digest(training.model)
 
 
 def _training_inputs(run: RunFolder, training: RunFolder) -> dict[str, str]:

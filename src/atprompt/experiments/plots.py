@@ -5,10 +5,13 @@ from itertools import product
 from pathlib import Path
 
 from atprompt import charts
+from atprompt.experiments.display import Names
 from atprompt.experiments.findings import Findings, Gain
 from atprompt.experiments.likeness import Line
+from atprompt.experiments.scores import HEADINGS
 
 PANELS_ACROSS = 4
+MARKERS = "os^D"
 
 
 def gains(path: Path, found: list[Gain], title: str) -> None:
@@ -38,14 +41,19 @@ def curves(path: Path, findings: Findings) -> None:
     metrics = findings.metrics if len(series) == 1 else findings.metrics[-1:]
     ticks = sorted({line.row.x or 0 for lines in series.values() for line in lines})
     columns = min(PANELS_ACROSS, len(panels))
+    names, legend = Names(findings), {}
     with charts.figure(path, math.ceil(len(panels) / columns), columns, (5, 3.6)) as grid:
         for axes, dataset in zip(grid, panels):
-            for (name, lines), metric in product(series.items(), metrics):
+            for index, ((name, lines), metric) in enumerate(product(series.items(), metrics)):
                 points = _points(findings, lines, dataset, metric)
-                if points:
-                    axes.errorbar(*zip(*points), marker="o", capsize=2, label=charts.plain(f"{name} {metric}".strip()))
-            axes.set(title=charts.plain(dataset), xlabel=charts.plain(findings.table.axis), ylabel="%", xticks=ticks)
-        grid[0].legend()
+                if points:  # a curve keeps its look in every panel, whichever others are missing there
+                    look = {"color": f"C{index % 10}", "marker": MARKERS[index // 10 % len(MARKERS)], "capsize": 2}
+                    label = f"{names.method(name)} {HEADINGS[metric] if len(metrics) > 1 else ''}".strip()
+                    legend[charts.plain(label or HEADINGS[metric])] = axes.errorbar(*zip(*points), **look)
+            axes.set(title=charts.plain(names.dataset(dataset)), xlabel=charts.plain(findings.table.axis), xticks=ticks)
+            axes.set_ylabel(f"{HEADINGS[metrics[0]]}, %" if len(metrics) == 1 else "%")
+        if legend:
+            grid[0].figure.legend(legend.values(), legend, loc="outside lower center", ncols=min(2 * columns, 5))
         for axes in grid[len(panels) :]:
             axes.set_visible(False)
 

@@ -51,6 +51,7 @@ class Job:
 
     settings: dict[str, Any]
     model_dir: str = ""  # of the run whose model it tests
+    from_source: tuple[str, ...] = ()  # the settings that name files of a transfer's source run
 
     @property
     def folder(self) -> Path:
@@ -151,7 +152,7 @@ class Cell:
         can_train_again = self.protocol == "transfer" and DATASETS[self.dataset].trainable
         from_source = trainer.transfer_settings(training.folder) if can_train_again else {}
         if from_source:
-            return [training, Job(from_source | settings)]
+            return [training, Job(from_source | settings, from_source=tuple(from_source))]
         return [training, Job(settings, str(training.folder) if trainer.learns else "")]
 
     @property

@@ -1,5 +1,7 @@
 """Lay out a table's scores beside the paper's, and write them in every format."""
 
+import re
+from functools import cached_property
 from itertools import product
 from pathlib import Path
 from statistics import fmean
@@ -8,17 +10,21 @@ from typing import NamedTuple
 from atprompt.data.dataset import DATASETS
 from atprompt.engine.declaration import TRAINERS
 from atprompt.engine.recipe import recipe
-from atprompt.experiments import plots
+from atprompt.experiments import plots, quoted
+from atprompt.experiments.display import Names
+from atprompt.experiments.effort import effort_sheet
 from atprompt.experiments.findings import Findings
 from atprompt.experiments.likeness import Line
-from atprompt.experiments.scores import Score
-from atprompt.experiments.tables import paper_table, printed
+from atprompt.experiments.marks import explain_marks, marks_of
+from atprompt.experiments.paper import PaperTables
+from atprompt.experiments.scores import HEADINGS, MIXED, Score
+from atprompt.experiments.tables import paper_table
 from atprompt.files import write
-from atprompt.formats import Sheet
+from atprompt.formats import Comparison, Sheet
 from atprompt.runs.ranking import label
 
-HEADINGS = {"base": "Base", "novel": "Novel", "hm": "HM", "accuracy": "Accuracy"}
 CSV_HEADER = ["method", "dataset", "metric", "state", "mean", "deviation", "seeds", "paper", "difference", "paper_flag"]
+CSV_HEADER += ["marks"]
 
 
 class Entry(NamedTuple):
@@ -42,20 +48,47 @@ class Report:
         self.findings = findings
         self.table = findings.table
         self.metrics = findings.metrics
+        self.all_metrics = [*self.metrics, MIXED] if findings.has_mixed else self.metrics
 
     def sheets(self, brief: bool = False) -> list[Sheet]:
-        """The table, then its paired gains if it has any. `brief` drops the rows and datasets without a result."""
+        """Every detail: the table, its companion on training, and any paired gains.
+
+        `brief` drops the rows and datasets without a result.
+        """
         if self.table.protocol == "search":
             return [self._search_weights() if self.table.weights else self._search_winners()]
-        gains = self._gains()
-        return [self._main(brief), gains] if gains.rows else [self._main(brief)]
+        return [self._main(brief), *(sheet for sheet in (self._effort(brief), self._gains()) if sheet.rows)]
+
+    @cached_property
+    def for_paper(self) -> list[Comparison | Sheet]:
+        """The same in the papers' shape and with their names, each table with a LaTeX label."""
+        names, start = Names(self.findings), "tab:" + re.sub(r"[^\w.-]", "-", self.table.name.partition("@")[0])
+        if "@" in self.table.name:  # of what follows, only the hash: the rest may spell a path
+            start += f"-{self.table.name.rpartition('-')[2]}"
+        if self.table.protocol == "search":
+            (sheet,) = self.sheets()
+            rows = [list(map(names.text, row)) for row in sheet.rows]
+            return [Sheet(sheet.title, sheet.header, rows, list(map(names.text, sheet.notes)), start)]
+        measured = [line for line in self.findings.lines if line.runs]
+        effort, gains = (
+            effort_sheet(self.table.title, measured, lambda line: names.method(line.label)),
+            self._gains(names),
+        )
+        effort.label, gains.label = f"{start}-training", f"{start}-gain"
+        return [*PaperTables(self.findings, names, start).all(), *(sheet for sheet in (effort, gains) if sheet.rows)]
+
+    def _effort(self, brief: bool = False) -> Sheet:
+        lines = [line for line in self.findings.lines if line.runs or not brief]
+        return effort_sheet(self.table.title, lines, lambda line: line.label)
 
     def write(self, folder: Path) -> None:
         """Write Markdown, LaTeX, CSV and charts into `folder`."""
-        sheets, name = self.sheets(), self.table.name
-        write(folder / f"{name}.md", "\n".join(sheet.markdown() for sheet in sheets))
-        write(folder / f"{name}.tex", "\n".join(sheet.latex() for sheet in sheets))
+        name = self.table.name
+        write(folder / f"{name}.md", "\n".join(table.markdown() for table in self.for_paper))
+        write(folder / f"{name}.tex", "\n".join(table.latex() for table in self.for_paper))
+        write(folder / f"{name}-details.md", "\n".join(sheet.markdown() for sheet in self.sheets()))
         write(folder / f"{name}.csv", self.csv())
+        write(folder / f"{name}-training.csv", self._effort().csv())
 
         heading = HEADINGS[self.metrics[-1]]
         over_controls = self.findings.gains()
@@ -74,13 +107,13 @@ class Report:
             return self.sheets()[0].csv()
         rows = []
         datasets = self.table.datasets + self.findings.average
-        for line, dataset, metric in product(self.findings.lines, datasets, self.metrics):
+        for line, dataset, metric in product(self.findings.lines, datasets, self.all_metrics):
             entry = self._entry(line, dataset, metric)
             ours = ["", "", "0"]
             if entry.score:
                 ours = [_number(entry.score.mean), _number(entry.score.deviation), str(len(entry.score.by_seed))]
             compared = [_number(entry.paper), _number(entry.difference), entry.flag]
-            rows.append([line.label, dataset, metric, entry.state, *ours, *compared])
+            rows.append([line.label, dataset, metric, entry.state, *ours, *compared, marks_of(self.table, line)])
         return Sheet(self.table.title, CSV_HEADER, rows).csv()
 
     def _entry(self, line: Line, dataset: str, metric: str) -> Entry:
@@ -89,8 +122,11 @@ class Report:
             state = "partial" if self.findings.is_partial(score) else "measured"
         else:
             state = "missing" if line.row.trainer else "quoted only"
-        flag = self.table.flags.get(f"{line.row.quoted} {dataset} {metric}", "")
-        return Entry(state, score, printed(self.table, line.row, dataset, metric), flag)
+        cell = (self.table, line.row, dataset, metric)
+        return Entry(state, score, quoted.printed(*cell), quoted.flag(*cell))
+
+    def _marked(self, line: Line) -> str:
+        return line.label + marks_of(self.table, line)
 
     def _texts(self, line: Line, dataset: str, metric: str) -> list[str]:
         """Ours, the paper's, and the difference."""
@@ -119,6 +155,9 @@ class Report:
         notes = ["Measured: mean ± deviation (seeds)."]
         if quotes_paper:
             notes[0] += " Paper: as printed. Δ: measured minus printed."
+        if self.findings.has_mixed:
+            notes.append("Mixed: all test images, among base and novel classes together.")
+        notes += explain_marks(table, lines)
         if len(self.metrics) > 1:
             only_average = table.average_only and not brief and set(datasets) == set(table.averaged)
             datasets = average if only_average else average + datasets
@@ -142,10 +181,12 @@ class Report:
         header = ["Dataset", "Method"]
         for metric in self.metrics:
             header += [HEADINGS[metric], "Paper", "Δ"][:columns]
+        header += [HEADINGS[MIXED]] if self.findings.has_mixed else []
         rows = []
         for dataset, line in product(datasets, lines):
             texts = [text for metric in self.metrics for text in self._texts(line, dataset, metric)[:columns]]
-            rows.append([dataset, line.label, *texts])
+            texts += self._texts(line, dataset, MIXED)[:1] if self.findings.has_mixed else []
+            rows.append([dataset, self._marked(line), *texts])
         return header, rows
 
     def _datasets_across(self, lines: list[Line], datasets: list[str]) -> tuple[list[str], list[list[str]]]:
@@ -154,16 +195,20 @@ class Report:
         for line in lines:
             cells = [self._texts(line, dataset, self.metrics[0]) for dataset in datasets]
             kinds = ["measured", "paper", "Δ"] if line.row.quoted else ["measured"]
-            rows += [[line.label, kind, *texts] for kind, texts in zip(kinds, zip(*cells))]
+            rows += [[self._marked(line), kind, *texts] for kind, texts in zip(kinds, zip(*cells))]
+            if self.findings.has_mixed:
+                rows.append([self._marked(line), MIXED, *(self._texts(line, name, MIXED)[0] for name in datasets)])
         return ["Method", "", *datasets], rows
 
-    def _gains(self) -> Sheet:
+    def _gains(self, names: Names | None = None) -> Sheet:
         rows = []
         for gain in self.findings.gains():
+            method = names.method(gain.method) if names else gain.method
+            dataset = names.dataset(gain.dataset) if names else gain.dataset
             interval = "needs 2 seeds"
             if gain.margin is not None:
                 interval = f"{gain.mean - gain.margin:+.2f} to {gain.mean + gain.margin:+.2f}"
-            rows.append([gain.method, gain.dataset, f"{gain.mean:+.2f}", interval, str(gain.seeds)])
+            rows.append([method, dataset, f"{gain.mean:+.2f}", interval, str(gain.seeds)])
         title = f"Gain in {HEADINGS[self.metrics[-1]]} from the attribute words, over the same prompt without them"
         header = ["Method", "Dataset", "Gain", "95% interval", "Seeds"]
         return Sheet(title, header, rows, ["Paired by seed, with Student's t."])

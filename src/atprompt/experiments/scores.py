@@ -6,7 +6,8 @@ from statistics import fmean, pstdev, stdev
 
 from atprompt.experiments.tables import Table
 
-AVERAGE = "average"
+AVERAGE, MIXED = "average", "mixed"
+HEADINGS = {"base": "Base", "novel": "Novel", "hm": "HM", "accuracy": "Accuracy", MIXED: "Mixed"}
 
 
 @dataclass(frozen=True)
@@ -49,18 +50,20 @@ def summarise(table: Table, accuracies: Accuracies) -> Scores:
         for metric in metrics(table):
             scores[AVERAGE][metric] = _combined([scores[name][metric] for name in covered], fmean, covered)
         _add_hm(scores[AVERAGE])
+        if all(MIXED in scores[name] for name in covered):
+            scores[AVERAGE][MIXED] = _combined([scores[name][MIXED] for name in covered], fmean, covered)
     return scores
 
 
 def paired_gain(ours: Score, control: Score) -> tuple[float, float | None, int] | None:
     """The mean difference over common seeds, the half-width of its 95% t interval, and the number of seeds."""
-    from scipy.stats import t
+    from scipy.special import stdtrit
 
     gains = [value - control.by_seed[seed] for seed, value in ours.by_seed.items() if seed in control.by_seed]
     if not gains or ours.datasets != control.datasets:
         return None
     seeds = len(gains)
-    margin = float(t.ppf(0.975, seeds - 1) * stdev(gains) / seeds**0.5) if seeds > 1 else None
+    margin = float(stdtrit(seeds - 1, 0.975) * stdev(gains) / seeds**0.5) if seeds > 1 else None
     return fmean(gains), margin, seeds
 
 

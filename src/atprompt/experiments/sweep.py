@@ -5,12 +5,10 @@ import threading
 import time
 import traceback
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
 from atprompt.console import say, silenced
-from atprompt.data.dataset import DATASETS
 from atprompt.errors import UserError
 from atprompt.experiments.protocols import Job
 from atprompt.host import plugins
@@ -75,18 +73,3 @@ def run_all(groups: list[list[Job]], output: Path, runner: Runner = run_here) ->
         if outcome.failed:
             failures.append(outcome)
     return failures
-
-
-def preview(groups: list[list[Job]], output: Path, root: str) -> None:
-    """List the runs and the data that they lack."""
-    jobs = [job for group in groups for job in group]
-    for job in jobs:
-        state = "conflict"
-        with suppress(UserError):
-            state = "finished" if job.is_finished() else "to run"
-        say(f"{state:9}{job.folder.relative_to(output.absolute())}")
-    say(f"{len(jobs):,} runs")
-    one_of_each = {DATASETS[job.settings["DATASET.NAME"]].id: job for job in jobs}
-    missing = [name for name, job in one_of_each.items() if not job.has_data()]
-    if missing:
-        say(f"Missing data. Get it with: atprompt data download {' '.join(missing)} --root {root or 'DIR'}")

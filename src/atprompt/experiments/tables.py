@@ -1,9 +1,8 @@
 """A table is rows of trainers and settings, over datasets and seeds: a paper's, or a user's grid."""
 
-import csv
 from collections.abc import Sequence
 from copy import deepcopy
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from functools import cache
 from importlib.resources import files
 from itertools import product
@@ -30,6 +29,9 @@ class Row:
     x: float | None = None  # where the row lies on a curve, which `series` names
     series: str = ""
     control_of: str = ""  # the label of the row whose matched control this is
+    only_shots: list[int] = field(default_factory=list)  # if it lacks some of its table's shots
+    told_half: bool = False  # these two mark its published numbers; a measured run says so itself
+    transductive: bool = False
     # By the dataset's place, once planned: the folders that hold the seeds' folders, and the training run's settings.
     folders: dict[str, list[str]] = field(default_factory=dict)
     expected: dict[str, dict[str, Any]] = field(default_factory=dict)
@@ -68,6 +70,7 @@ class Table:
     hm_only: bool = False  # such a table's average is the mean of its HMs, not the HM of its means
     axis: str = ""
     flags: dict[str, str] = field(default_factory=dict)
+    also_quotes: list[str] = field(default_factory=list)  # other tables whose published numbers its rows take
     weights: dict[str, float] = field(default_factory=dict)  # that the paper's search printed
     overrides: dict[str, Any] = field(default_factory=dict)  # settings that the user laid over every row
 
@@ -106,26 +109,27 @@ def saved_tables(output: Path) -> list[Table]:
 
 
 @cache
+def table_file() -> dict[str, Any]:
+    return yaml.safe_load((files("atprompt.configs") / "tables.yaml").read_text(encoding="utf-8"))
+
+
 def described_tables() -> dict[str, dict[str, Any]]:
-    return yaml.safe_load((files("atprompt.configs") / "tables.yaml").read_text(encoding="utf-8"))["tables"]
+    return table_file()["tables"]
 
 
 def paper_table(name: str) -> Table:
-    return Table.of({"name": name, **deepcopy(described_tables()[one_of("table", name, described_tables())])})
-
-
-@cache
-def _printed() -> dict[tuple[str, str], float]:
-    lines = (files("atprompt.configs") / "paper-results.csv").read_text(encoding="utf-8").splitlines()
-    return {
-        (f"{r['paper']}-{r['table']}", f"{r['method']} {r['variant']} {r['dataset']} {r['metric']}"): float(r["value"])
-        for r in csv.DictReader(lines)
-    }
-
-
-def printed(table: Table, row: Row, dataset: str, metric: str) -> float | None:
-    """The value in the paper, if it has this cell."""
-    return _printed().get((table.name.partition("@")[0], f"{row.quoted} {dataset} {metric}"))
+    """A table of `configs/tables.yaml`. One that lists `shots` has each of its rows at each of them, as a curve."""
+    described = deepcopy(described_tables()[one_of("table", name, described_tables())])
+    shots = described.pop("shots", [])
+    table = Table.of({"name": name, **described})
+    if shots:
+        table.axis = "shots"
+        table.rows = [
+            replace(deepcopy(row), label=f"{row.label}, shots {count}", shots=count, x=count, series=row.label)
+            for row, count in product(table.rows, shots)
+            if not row.only_shots or count in row.only_shots
+        ]
+    return table
 
 
 def grid(

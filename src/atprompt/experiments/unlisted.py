@@ -15,7 +15,7 @@ def unlisted_tables(output: Path, shown: Collection[Path]) -> list[Table]:
     for protocol, stages in STAGES.items():
         found = [path.parent for stage in stages for path in output.glob(f"{stage}/*/shots_*/*/seed*/results.json")]
         for run in sorted(found):
-            if run in shown or not re.fullmatch(r"seed\d+", run.name):
+            if run in shown or not re.fullmatch(r"shots_-?\d+ seed\d+", f"{run.parts[-3]} {run.name}"):
                 continue
             source = run.parts[-4].partition(TRANSFER)[0] if protocol == "transfer" else ""
             empty = Table(f"other-{protocol}", f"Other runs: {protocol}", [], [], protocol, seeds=[], source=source)
@@ -36,7 +36,7 @@ def _add_run(table: Table, run: Path) -> None:
         label += f", from {table.source}"
     row = next((row for row in table.rows if row.label == label), None)
     if not row:
-        row = Row(name.partition("@")[0], label)
+        row = Row(name.partition("@")[0], label, shots=int(shots.removeprefix("shots_")))
         table.rows.append(row)
 
     if table.source:

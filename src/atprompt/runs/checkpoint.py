@@ -64,6 +64,15 @@ class Checkpoint:
     def digest(self) -> str:
         return _digest(self.header(), self.all_tensors())
 
+    @classmethod
+    def stored_digest(cls, path: Path) -> str:
+        """The `digest` of the file's checkpoint, from its header alone."""
+        try:
+            with safe_open(path, "pt") as file:
+                return json.loads((file.metadata() or {})["atprompt"])["checksum"]
+        except (SafetensorError, KeyError, ValueError) as error:
+            raise _damaged(path, error) from error
+
     def save(self, path: Path) -> None:
         header, tensors = self.header(), self.all_tensors()
         described = json.dumps({"format": FORMAT, "checksum": _digest(header, tensors), **header})
@@ -77,14 +86,16 @@ class Checkpoint:
                 tensors = {name: file.get_tensor(name).clone() for name in sorted(file.keys())}
             version, checksum = header.pop("format"), header.pop("checksum")
         except (SafetensorError, KeyError, ValueError) as error:
-            raise UserError(
-                f"{path} is damaged, or is no atprompt checkpoint ({error}). Restore or delete it."
-            ) from error
+            raise _damaged(path, error) from error
         require(version <= FORMAT, f"{path} has format {version}, and this version reads {FORMAT}. Upgrade atprompt.")
         require(
             checksum == _digest(header, tensors), f"{path} is damaged: its checksum is wrong. Restore or delete it."
         )
         return cls.of(header, tensors, str(path))
+
+
+def _damaged(path: Path, error: Exception) -> UserError:
+    return UserError(f"{path} is damaged, or is no atprompt checkpoint ({error}). Restore or delete it.")
 
 
 def _digest(header: dict[str, Any], tensors: dict[str, Tensor]) -> str:
