@@ -18,7 +18,7 @@ import transformers
 from hypothesis import given
 from hypothesis import strategies as st
 from miniatures import NAMES, picture
-from safetensors.torch import save_file
+from safetensors.torch import load_file, save_file
 
 import atprompt
 from atprompt.backbones import designs, devices, library, ops, sources
@@ -196,11 +196,33 @@ def test_padded_prompts_have_open_clips_gradients(family):
     folder, model, _, tokenizer = family("siglip")
     prompt = Prompt(load_backbone(folder, CPU, "fp32"), [context_layout(2)], NAMES, depth=2)
     tower, tokens = model.text, tokenizer([f"a a {name}." for name in NAMES])
-    x = torch.cat([prompt.blocks["ctx"].expand(len(NAMES), -1, -1), tower.token_embedding(tokens)[:, 2:]], 1)
+    x = torch.cat(
+        [prompt.as_embeddings(prompt.blocks["ctx"]).expand(len(NAMES), -1, -1), tower.token_embedding(tokens)[:, 2:]], 1
+    )
     x = tower.transformer.resblocks[0](x + tower.positional_embedding)
-    x = tower.transformer.resblocks[1](torch.cat([prompt.deep["ctx"].expand(len(NAMES), -1, -1), x[:, 2:]], 1))
+    x = tower.transformer.resblocks[1](
+        torch.cat([prompt.as_embeddings(prompt.deep["ctx"]).expand(len(NAMES), -1, -1), x[:, 2:]], 1)
+    )
     theirs = tower.text_projection(tower.ln_final(x)[:, -1])
     plain.assert_same_loss(prompt(NAMES).sin().sum(), theirs.sin().sum(), prompt.parameters(), 1e-5)
+
+
+def test_a_recipe_trains_alike_whatever_the_size_of_a_towers_embeddings(family, tmp_path):
+    """The twin's stream is 32 times larger throughout, which its LayerNorms undo."""
+    folder = family("siglip")[0]
+    twin = shutil.copytree(folder, tmp_path / "twin")
+    state = load_file(twin / "open_clip_model.safetensors")
+    into_stream = r"text\.(token_embedding|positional_embedding|.*out_proj|.*c_proj)"
+    larger = {name: tensor * (32 if re.match(into_stream, name) else 1) for name, tensor in state.items()}
+    save_file(larger, twin / "open_clip_model.safetensors")
+    gradients = []
+    for name in (folder, str(twin)):
+        torch.manual_seed(0)
+        prompt = Prompt(load_backbone(name, CPU, "fp32"), [context_layout(2)], NAMES, depth=2)
+        gradients.append(
+            torch.cat([g.flatten() for g in torch.autograd.grad(prompt(NAMES).sin().sum(), list(prompt.parameters()))])
+        )
+    assert plain.gap(*gradients) < 0.01
 
 
 def test_what_a_tower_cannot_carry_is_refused_with_the_reason(family, train, dino):

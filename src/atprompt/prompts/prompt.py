@@ -1,5 +1,6 @@
 """The soft tokens of a layout, and the class features that they give."""
 
+import math
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
@@ -10,6 +11,7 @@ from torch.nn import functional as F
 
 from atprompt.backbones.adaptation import FROZEN, Adaptation, Tokens
 from atprompt.backbones.backbone import Backbone
+from atprompt.backbones.designs import is_openai_design
 from atprompt.backbones.towers import Sentences
 from atprompt.errors import one_of, require
 from atprompt.prompts.layout import CONTEXT, Layout, Soft, Text, fixed_tokens
@@ -17,6 +19,20 @@ from atprompt.prompts.names import Part, check_readable, find_classes, sentence
 
 DROPS = ["none", "partial", "full"]
 CONTEXT_DEVIATION, ATTRIBUTE_DEVIATION = 0.02, 0.01  # of the random starts
+CLIP_WORD_SIZE = 0.012  # the root mean square of USUAL_WORDS' embeddings in OpenAI's ViT-B/16
+USUAL_WORDS = "a photo of a forest river color shape habitat"
+
+
+def token_scale(clip: Backbone) -> float:
+    """How many times larger the tower's word embeddings are than CLIP's, to the nearest power of two.
+
+    The papers' starts and learning rates suit CLIP's. SigLIP 2's are 32 times larger, which would make each step a
+    thousandth of what it should be. So soft tokens are kept in CLIP's units, and scaled on their way into the tower.
+    """
+    if is_openai_design(clip.source.config):
+        return 1.0
+    size = clip.text.embed(clip.tokenizer(USUAL_WORDS)).square().mean().sqrt()
+    return 2.0 ** round(math.log2(size / CLIP_WORD_SIZE))
 
 
 class Prompt(nn.Module):
@@ -50,6 +66,7 @@ class Prompt(nn.Module):
         super().__init__()
         self.clip, self.layouts, self.classes = clip, layouts, list(classes)
         self.specific, self.inserted, self.resets_words = specific, inserted, drop == "full"
+        self.scale = token_scale(clip)
         one_of("attribute drop", drop, DROPS)
         require(depth > 1 or drop == "none", "TRAINER.ATPROMPT.DROP needs deep prompts. Use ATPMaPLe or ATPPromptSRC.")
         if depth > 1:
@@ -60,7 +77,7 @@ class Prompt(nn.Module):
         self._draw_tokens(depth, deep_attributes=drop != "none")
         if phrase:
             tokens = clip.tokenizer(phrase, opens=layouts[0][0] == Soft(CONTEXT, 0))
-            self.blocks[CONTEXT] = clip.text.embed(tokens[: self.lengths[CONTEXT]])
+            self.blocks[CONTEXT] = clip.text.embed(tokens[: self.lengths[CONTEXT]]) / self.scale
 
         self.starts: dict[str, int] = {}  # each block's first row in the table
         self.soft_rows = 0
@@ -69,7 +86,7 @@ class Prompt(nn.Module):
             self.soft_rows += learned.numel() // clip.text.width
         addressed: list[int] = []
         self.parts = [self._parts(layout, addressed if depth > 1 else None) for layout in layouts]
-        self.fixed = clip.text.embed(addressed).to(clip.device)
+        self.fixed = clip.text.embed(addressed).to(clip.device) / self.scale
 
         self.deep_rows = [row for block in self.deep for row in self._landing(block, misplace)]
         if self.resets_words:
@@ -155,9 +172,13 @@ class Prompt(nn.Module):
         if self.resets_words:
             deep.append(self.fixed.expand(len(deep[0]), -1, -1))
         if deep:
-            adaptation = replace(adaptation, replaced=Tokens(torch.cat(deep, 1), first=1))
-        features = self.sentences(classes)(table, adaptation)
+            adaptation = replace(adaptation, replaced=Tokens(self.as_embeddings(torch.cat(deep, 1)), first=1))
+        features = self.sentences(classes)(self.as_embeddings(table), adaptation)
         return features.squeeze(0) if shift is None else features
+
+    def as_embeddings(self, tokens: Tensor) -> Tensor:
+        """Soft tokens in the tower's own units."""
+        return tokens if self.scale == 1 else self.scale * tokens
 
     def context_by_block(self) -> Tensor:
         """The class soft tokens (depth, M, width) that enter each prompted block."""
