@@ -7,7 +7,7 @@ from typing import Any
 from yacs.config import CfgNode
 
 from atprompt.config import layers
-from atprompt.config.shared import INIT_WEIGHTS
+from atprompt.config.shared import ANCHORING, INIT_WEIGHTS
 from atprompt.config.tree import get, put
 from atprompt.console import say
 from atprompt.engine.configure import chosen
@@ -20,7 +20,7 @@ from atprompt.prompts.layout import describe, from_json
 from atprompt.prompts.names import find_classes
 from atprompt.runs.checkpoint import Checkpoint
 
-BACKBONE = "MODEL.BACKBONE.NAME"
+BACKBONE, PLACEMENT = "MODEL.BACKBONE.NAME", "TRAINER.ATPROMPT.PLACEMENT"
 
 
 def open_initial(cfg: CfgNode) -> Checkpoint | None:
@@ -47,6 +47,8 @@ def take_initial_settings(cfg: CfgNode) -> None:
     renamed = {theirs[short]: ours[short] for short in ours}  # another method keeps them in another group
     settings = {renamed.get(key, key): value for key, value in initial.settings.items()}
     takes, choices = {BACKBONE, *trainer.own_options()}, chosen(cfg)
+    if settings.get(PLACEMENT) == "release" and any(key in choices for key in ANCHORING):
+        takes.discard(PLACEMENT)  # the faults of ATPrompt's code belong to its own prompt, not to a changed one
     for key, value in settings.items():
         if key in takes and key not in choices:
             layers.assign(cfg, key, value, layers.MODEL)
@@ -82,9 +84,9 @@ def start_from(initial: Checkpoint, model: Method, build: Callable[[Sequence[str
     lacking = own.keys() - taken.keys() - of_classes
     if lacking:
         say(f"It lacks these, which start afresh: {', '.join(sorted(lacking))}")
-    layout = from_json(initial.layout)
-    if layout != model.layout:
-        say(f"Its prompt was: {describe(layout, model.clip.tokenizer)}")
+    prompt = describe(from_json(initial.layout), model.clip.tokenizer)
+    if prompt != model.describe_prompt():
+        say(f"Its prompt was: {prompt}")
 
 
 def _depending_on_classes(model: Method, build: Callable[[Sequence[str]], Method]) -> set[str]:

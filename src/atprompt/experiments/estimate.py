@@ -50,7 +50,7 @@ class Estimate:
         share = 1 if settings["DATASET.SUBSAMPLE_CLASSES"] == "all" else 0.5
         shots, classes = settings["DATASET.NUM_SHOTS"], share * all_classes
         images = shots * classes if shots > 0 else share * pool
-        seconds = self._testing(settings, speeds, share * all_tested, all_classes)
+        seconds = 0.0 if settings["TEST.NO_TEST"] else self._testing(settings, speeds, share * all_tested, all_classes)
         if not (trains and trainer.learns):
             return seconds
 
