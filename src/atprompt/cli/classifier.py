@@ -240,7 +240,6 @@ def export_arguments(parser: ArgumentParser) -> None:
         metavar="FILE",
         help="NAME.safetensors for class weights, or NAME.onnx",
     )
-    parser.add_argument("--precision", choices=[name for name in PRECISIONS if name != "fp16"], default="fp32")
 
 
 def export(args: Namespace) -> None:
@@ -250,6 +249,6 @@ def export(args: Namespace) -> None:
     writers = {".safetensors": export_weights, ".onnx": export_onnx}
     require(args.output.suffix in writers, "End the output's name in .safetensors for class weights, or in .onnx.")
     require(not args.output.exists(), f"{args.output} exists. Choose another name, or remove it.")
-    classifier = load(args.model, args.precision, device="cpu", backbone=args.backbone)
+    classifier = load(args.model, "fp32", device="cpu", backbone=args.backbone)
     gap = writers[args.output.suffix](classifier, args.output, _classes(args, classifier.classes))
     print(f"Wrote {args.output}. Its logits are within {gap:.1e} of predict's.")
