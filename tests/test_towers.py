@@ -13,7 +13,7 @@ from torch.nn import functional as F
 from atprompt import UserError
 from atprompt.backbones import library, ops, sources, text
 from atprompt.backbones.backbone import load_backbone
-from atprompt.backbones.layers import POST_OPERATIONS, Affine, Linear
+from atprompt.backbones.layers import PACKED_FROM, POST_OPERATIONS, Affine, Linear
 from atprompt.backbones.packing import pack
 from atprompt.prompts.layout import Anchor, Soft, Text, attribute_layout, context_layout, soft
 from atprompt.prompts.names import template_features
@@ -130,9 +130,10 @@ def test_a_prompt_past_77_tokens_names_its_class(mini):
 
 @pytest.mark.parametrize("activation", POST_OPERATIONS)
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-def test_the_cpus_fast_product_is_pytorchs_plain_one(activation, dtype):
+@pytest.mark.parametrize("tokens", [7, PACKED_FROM])
+def test_the_cpus_fast_product_is_pytorchs_plain_one(activation, dtype, tokens):
     torch.manual_seed(0)
-    layer, x = Linear(Affine(torch.randn(48, 40), torch.randn(48)), dtype), torch.randn(3, 7, 40).to(dtype)
+    layer, x = Linear(Affine(torch.randn(48, 40), torch.randn(48)), dtype), torch.randn(3, tokens, 40).to(dtype)
     function = {"": torch.clone, "silu": F.silu, "gelu": F.gelu, "gelu_tanh": partial(F.gelu, approximate="tanh")}
     exact = x.double().requires_grad_()
     theirs = function[activation](F.linear(exact, layer.weight.double(), layer.bias.double()))

@@ -13,6 +13,9 @@ from torch.nn import functional as F
 
 # Each activation as oneDNN names it, with its variant.
 POST_OPERATIONS = {"": ("none", ""), "silu": ("swish", ""), "gelu": ("gelu", "none"), "gelu_tanh": ("gelu", "tanh")}
+# Tokens. Packing copies every weight, which one image or a few names do not repay. The choice rests on the input's
+# shape alone, so that a result never depends on what ran before it.
+PACKED_FROM = 384
 
 
 class Affine(NamedTuple):
@@ -46,7 +49,8 @@ class Linear(Layer):
             return _activate(F.linear(x, self.weight, self.bias), activation)
         if x.requires_grad:
             return _activate(_Product.apply(x, self), activation)
-        return _product(x, self.packed, self.bias, activation)
+        is_small = x.numel() < PACKED_FROM * x.shape[-1]
+        return _product(x, self.weight if is_small else self.packed, self.bias, activation)
 
     @cached_property
     def packed(self) -> Tensor:
@@ -66,9 +70,9 @@ def _has_onednn(dtype: torch.dtype) -> bool:
     return bool(native) and capabilities["architecture"] == "x86_64" and torch.backends.mkldnn.is_available()
 
 
-def _product(x: Tensor, packed: Tensor, bias: Tensor | None, activation: str = "") -> Tensor:
+def _product(x: Tensor, weight: Tensor, bias: Tensor | None, activation: str = "") -> Tensor:
     operation, variant = POST_OPERATIONS[activation]
-    return torch.ops.mkldnn._linear_pointwise(x.contiguous(), packed, bias, operation, [], variant)
+    return torch.ops.mkldnn._linear_pointwise(x.contiguous(), weight, bias, operation, [], variant)
 
 
 class _Product(torch.autograd.Function):
