@@ -1,10 +1,8 @@
 """Random weights and generated JPEGs, so that the benchmark needs no download."""
 
-import io
 import json
-import os
 from concurrent.futures import ThreadPoolExecutor
-from functools import cache
+from functools import cache, partial
 
 import numpy as np
 import open_clip
@@ -16,7 +14,7 @@ from atprompt.backbones.sources import OPENAI
 from atprompt.data.dataset import DATASETS
 from atprompt.data.wordnet import published_names
 
-DISTINCT = 1024  # files of each size; larger sets link to them again, and still decode every entry
+DISTINCT = 1024  # pictures of each size; larger sets repeat them
 
 
 def backbone(work, name="ViT-B/16"):
@@ -26,7 +24,8 @@ def backbone(work, name="ViT-B/16"):
 def narrow_backbone(work):
     vision = {"image_size": 32, "layers": 2, "width": 64, "patch_size": 8}
     text = {"context_length": 77, "vocab_size": 49408, "width": 64, "heads": 1, "layers": 2}
-    return _random_clip(work / "narrow", {"embed_dim": 64, "quick_gelu": True, "vision_cfg": vision, "text_cfg": text})
+    config = {"embed_dim": 64, "quick_gelu": True, "vision_cfg": vision, "text_cfg": text}
+    return _random_clip(work / "narrow", config)
 
 
 def _random_clip(folder, config):
@@ -40,31 +39,31 @@ def _random_clip(folder, config):
     return str(folder)
 
 
-@cache
-def photos(work, size):
-    """Smooth fields with grain, which compress about as photographs do. Sides vary by a tenth, unless square."""
-
-    def make(index):
-        rng = np.random.default_rng(index)
-        shape = size if size[0] == size[1] else tuple(int(side * rng.uniform(0.9, 1.1)) for side in size)
-        field = np.asarray(Image.fromarray(rng.integers(20, 220, (12, 16, 3), np.uint8)).resize(shape))
-        Image.fromarray(field + rng.integers(0, 30, (*shape[::-1], 1), np.uint8)).save(
-            jpeg := io.BytesIO(), "JPEG", quality=90
-        )
-        (path := folder / f"{index}.jpg").write_bytes(jpeg.getvalue())
-        return path
-
-    (folder := work / "photos" / "x".join(map(str, size))).mkdir(parents=True, exist_ok=True)
-    with ThreadPoolExecutor(os.cpu_count()) as pool:
-        return list(pool.map(make, range(DISTINCT)))
+def _photo(path, size):
+    """A smooth field with grain, which compresses about as a photograph does. Sides vary by a tenth, unless square."""
+    rng = np.random.default_rng(int(path.stem))
+    shape = size if size[0] == size[1] else tuple(int(side * rng.uniform(0.9, 1.1)) for side in size)
+    field = np.asarray(Image.fromarray(rng.integers(20, 220, (12, 16, 3), np.uint8)).resize(shape))
+    Image.fromarray(field + rng.integers(0, 30, (*shape[::-1], 1), np.uint8)).save(path, quality=90)
 
 
-def link_classes(work, folder, names, count, size, offset=0):
-    files = photos(work, size)
-    for label, name in enumerate(names):
-        (folder / name).mkdir(parents=True)
-        for index in range(count):
-            os.link(files[(offset + label * count + index) % DISTINCT], folder / name / f"{index}.jpg")
+def photos(work, size, count):
+    """`count` different files."""
+    folder = work / "photos" / "x".join(map(str, size))
+    folder.mkdir(parents=True, exist_ok=True)
+    files = [folder / f"{index}.jpg" for index in range(count)]
+    with ThreadPoolExecutor() as pool:
+        list(pool.map(partial(_photo, size=size), [file for file in files if not file.exists()]))
+    return files
+
+
+def write_classes(work, folder, names, count, size):
+    """Each file has its number appended, since files with the same bytes would be taken for copies of one image."""
+    paths = [folder / name / f"{index}.jpg" for name in names for index in range(count)]
+    files = photos(work, size, min(len(paths), DISTINCT))
+    for number, path in enumerate(paths):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_bytes(files[number % DISTINCT].read_bytes() + f"{folder.name} {number}".encode())
     return folder
 
 
@@ -79,7 +78,7 @@ def dataset(work, name, classes, train, val, test, size):
     """A data root whose dataset `name` has ImageNet's first class names, and so many images of each."""
     kind, root = DATASETS[name], work / f"{name}-{classes}-{train}-{val}-{test}"
     home, names = root / kind.folder, open_clip.IMAGENET_CLASSNAMES[:classes]
-    link_classes(work, home / kind.images, map(str, range(classes)), train + val + test, size)
+    write_classes(work, home / kind.images, map(str, range(classes)), train + val + test, size)
     ranges = {"train": range(train), "val": range(train, train + val), "test": range(train + val, train + val + test)}
     split = {key: [[f"{c}/{i}.jpg", c, names[c]] for c in range(classes) for i in span] for key, span in ranges.items()}
     (home / kind.split_file()).write_text(json.dumps(split))
@@ -87,10 +86,10 @@ def dataset(work, name, classes, train, val, test, size):
 
 
 @cache
-def imagenet(work):
-    """16 training and 50 test images of each of 1,000 classes."""
-    home, names = work / "imagenet-root/imagenet", published_names()
-    link_classes(work, home / "images/train", names, 16, (500, 375))
-    link_classes(work, home / "images/val", names, 50, (500, 375), offset=7)
+def imagenet(work, classes, tested):
+    """16 training and `tested` test images of each of its first `classes`."""
+    home, names = work / "imagenet-root/imagenet", dict(list(published_names().items())[:classes])
+    write_classes(work, home / "images/train", names, 16, (500, 375))
+    write_classes(work, home / "images/val", names, tested, (500, 375))
     (home / "classnames.txt").write_text("".join(f"{wnid} {name}\n" for wnid, name in names.items()))
     return home.parent

@@ -1,193 +1,175 @@
 """Whole commands, from the start of Python to its exit."""
 
 import os
+import resource
+import statistics
 import subprocess
 import sys
 import time
+from contextlib import suppress
 from pathlib import Path
 from tempfile import mkdtemp
 
 import inputs
 import torch
+from bench import GPU, ROUNDS
 
-ROOT, GPU = Path(__file__).parents[1], torch.cuda.is_available()
-ATPROMPT, BASELINE = [sys.executable, "-P", "-m", "atprompt"], [sys.executable, ROOT / "benchmarks/baseline.py"]
+ROOT = Path(__file__).parents[1]
+MODULE = ["-P", "-m", "atprompt"]
+ATPROMPT, BASELINE = [sys.executable, *MODULE], [sys.executable, ROOT / "benchmarks/baseline.py"]
 SWEPT = ["ATPCoOp", "ATPCoCoOp", "ATPMaPLe", "ATPDePT", "AAPL"]
+PHOTO = (500, 375)
 
 
-def measure(commands, **environment):
-    """Seconds in all, the peak resident memory of any one process, and the peak that they add on the GPU, in GiB."""
-    start, host, free = time.perf_counter(), 0, [torch.cuda.mem_get_info()[0] if GPU else 0]
-    environment = os.environ | {"PYTHON": sys.executable} | {key: str(value) for key, value in environment.items()}
-    for command in commands:
-        process = subprocess.Popen(list(map(str, command)), env=environment, stdout=subprocess.DEVNULL)
-        while process.poll() is None:
-            status = Path(f"/proc/{process.pid}/status").read_text().partition("VmHWM:")[2].split()
-            host = max(host, int(status[0]) if status else 0)
-            free += [torch.cuda.mem_get_info()[0]] if GPU else []
-            time.sleep(0.02)
-        if process.returncode:
-            raise SystemExit(f"Failed: {' '.join(map(str, command))}")
-    return {"s": time.perf_counter() - start, "host_gib": host / 2**20, "gpu_gib": (free[0] - min(free)) / 2**30}
+def run(command, environment):
+    """The command's peak resident memory, and the peak that it adds on the GPU, in GiB."""
+    host, free = 0, [torch.cuda.mem_get_info()[0] if GPU else 0]
+    process = subprocess.Popen(command, env=os.environ | environment, stdout=subprocess.DEVNULL)
+    while process.poll() is None:
+        with suppress(IndexError):  # a process that is ending has no such line
+            host = int(Path(f"/proc/{process.pid}/status").read_text().split("VmHWM:")[1].split()[0])
+        free += [torch.cuda.mem_get_info()[0]] if GPU else []
+        time.sleep(0.02)
+    if process.returncode:
+        raise SystemExit(f"Failed: {' '.join(command)}")
+    return host / 2**20, (free[0] - min(free)) / 2**30
 
 
-def row(work, label, commands, plain=(), times=1, warm=True, **environment):
+def measure(bench, commands, **environment):
+    """Seconds in all, and the highest peaks of memory."""
+
+    def now():
+        children = resource.getrusage(resource.RUSAGE_CHILDREN)
+        return children.ru_utime + children.ru_stime if bench.cpu_time else time.perf_counter()
+
+    environment = {"PYTHON": sys.executable} | {key: str(value) for key, value in environment.items()}
+    start = now()
+    host, gpu = zip(*(run(list(map(str, command)), environment) for command in commands))
+    return {"s": now() - start, "host_gib": max(host)} | ({"gpu_gib": max(gpu)} if GPU else {})
+
+
+def row(bench, label, commands, plain=(), warm=True, **environment):
     """`commands(output)` with an empty store and then with what they left in it, and the baseline's `plain`."""
-    store, outputs = mkdtemp(dir=work), [mkdtemp(dir=work) for _ in range(1 + warm)]
-    empty, *again = (
-        measure(commands(output), ATPROMPT_CACHE=store, OUTPUT=output, **environment) for output in outputs
-    )
-    found = {"work": label, "empty_s": empty["s"], "host_gib": empty["host_gib"]} | (
-        {"gpu_gib": empty["gpu_gib"]} if GPU else {}
-    )
-    return (
-        found
-        | ({"warm_s": again[0]["s"]} if again else {})
-        | ({"plain_s": times * measure(plain, **environment)["s"]} if plain else {})
-    )
+    store = mkdtemp(dir=bench.work)
+
+    def ours():
+        output = mkdtemp(dir=bench.work)
+        return measure(bench, commands(output), ATPROMPT_CACHE=store, OUTPUT=output, **environment)
+
+    empty = ours()
+    found = {"work": label, "empty_s": empty.pop("s"), **empty}
+    if warm:
+        found["warm_s"] = ours()["s"]
+    if plain and bench.baseline:
+        found["plain_s"] = measure(bench, plain, **environment)["s"]
+    return found
 
 
-def plain_runs(backbone, dataset, trainer, *more):
-    """The baseline's training run with its base test, and its novel test."""
-    settings = [
-        "TRAINER.NAME",
-        trainer,
-        "DATASET.NAME",
-        dataset,
-        "DATASET.NUM_SHOTS",
-        16,
-        "SEED",
-        1,
-        "MODEL.BACKBONE.NAME",
-        backbone,
-        *more,
-    ]
-    return [
-        [*BASELINE, task, *settings, "DATASET.SUBSAMPLE_CLASSES", half]
-        for task, half in [("train", "base"), ("test", "new")]
-    ]
+def model_words(bench):
+    """The end of a training command."""
+    return ["--backbone", bench.backbone(), *(["OPTIM.MAX_EPOCH", 1] if bench.miniature else [])]
 
 
-def scripts(backbone, dataset, *more):
-    return [
-        ["bash", ROOT / f"scripts/atprompt/base2new_{step}.sh", dataset, 1, "--backbone", backbone, *more]
-        for step in ("train", "test")
-    ]
-
-
-def papers(work, options):
+def papers(bench):
     """The papers' runs, on generated images with the real datasets' numbers and sizes."""
-    backbone, wanted = inputs.backbone(work), options.baseline
-    caltech = inputs.dataset(work, "caltech101", 100, 16, 4, 25, (300, 230))
-    plain = plain_runs(backbone, "Caltech101", "ATPCoOp") if wanted else ()
-    yield row(
-        work,
-        "ATPCoOp, Caltech101 size: the two scripts",
-        lambda _: scripts(backbone, "caltech101"),
-        plain,
-        DATA=caltech,
-    )
-    one = [*ATPROMPT, "sweep", "--datasets", "caltech101", "--seeds", 1, "--backbone", backbone]
-    yield row(work, "The same in one process, by `sweep`", lambda _: [one], DATA=caltech)
-    search = [*ATPROMPT, "search", "caltech101", "--backbone", backbone]
-    yield row(work, "Attribute search, Caltech101 size", lambda _: [search], DATA=caltech)
+    root = inputs.dataset(bench.work, "caltech101", bench.count(100), 16, 4, bench.count(25), (300, 230))
+    model = model_words(bench)
+    steps = [ROOT / f"scripts/atprompt/base2new_{step}.sh" for step in ("train", "test")]
+    scripts = [["bash", script, "caltech101", 1, *model] for script in steps]
+    settings = ["TRAINER.NAME", "ATPCoOp", "DATASET.NAME", "Caltech101", "DATASET.ROOT", root, "DATASET.NUM_SHOTS", 16]
+    settings += ["SEED", 1, "MODEL.BACKBONE.NAME", *model[1:], "DATASET.SUBSAMPLE_CLASSES"]
+    plain = [[*BASELINE, "train", *settings, "base"], [*BASELINE, "test", *settings, "new"]]
+    yield row(bench, "ATPCoOp, Caltech101 size: the two scripts", lambda _: scripts, plain, DATA=root)
+    one = [*ATPROMPT, "sweep", "--datasets", "caltech101", "--seeds", 1, *model]
+    yield row(bench, "The same in one process, by `sweep`", lambda _: [one], DATA=root)
+    search = [*ATPROMPT, "search", "caltech101", *model]
+    yield row(bench, "Attribute search, Caltech101 size", lambda _: [search], DATA=root)
 
 
-def sweep(work, options):
-    """The baseline runs one seed, and counts it three times."""
-    backbone, wanted = inputs.backbone(work), options.baseline
-    eurosat = inputs.dataset(work, "eurosat", 10, 16, 4, 810, (64, 64))
-    sweep = [*ATPROMPT, "sweep", "--datasets", "eurosat", "--trainers", *SWEPT, "--backbone", backbone]
-    plain = [command for name in SWEPT for command in plain_runs(backbone, "EuroSAT", name)] if wanted else ()
-    yield row(
-        work,
-        "Sweep of 5 trainers × 3 seeds, EuroSAT size",
-        lambda _: [sweep],
-        plain,
-        3,
-        DATA=eurosat,
-    )
+def sweep(bench):
+    root = inputs.dataset(bench.work, "eurosat", bench.count(10), 16, 4, bench.count(810), (64, 64))
+    runs = ["--trainers", SWEPT[0], "--seeds", 1] if bench.miniature else ["--trainers", *SWEPT]
+    command = [*ATPROMPT, "sweep", "--datasets", "eurosat", *runs, *model_words(bench)]
+    yield row(bench, "Sweep of 5 trainers × 3 seeds, EuroSAT size", lambda _: [command], DATA=root)
 
 
-def imagenet(work, options):
+def imagenet(bench):
     """16,000 training and 50,000 test images of about 500 × 375."""
-    backbone, root = inputs.backbone(work), inputs.imagenet(work)
-    train = [
-        sys.executable,
-        ROOT / "train.py",
-        "--trainer",
-        "ATPCoOp",
-        "--dataset",
-        "imagenet",
-        "--seed",
-        1,
-        "--backbone",
-        backbone,
-    ]
-    label = "`train.py`: ATPCoOp, 1,000 classes, 16,000 images × 10 epochs, 50,000 tested"
-    yield row(
-        work, label, lambda output: [[*train, "--output-dir", output, "DATASET.NUM_SHOTS", 16]], warm=False, DATA=root
-    )
-    search = [*ATPROMPT, "search", "imagenet", "--backbone", backbone]
-    yield row(work, "Attribute search, ImageNet size", lambda _: [search], warm=False, DATA=root)
+    root = inputs.imagenet(bench.work, bench.count(1000), bench.count(50))
+
+    def train(output):
+        flags = ["--trainer", "ATPCoOp", "--dataset", "imagenet", "--seed", 1, "--output-dir", output]
+        return [[*ATPROMPT, "train", *flags, *model_words(bench), "DATASET.NUM_SHOTS", 16]]
+
+    label = "`train`: ATPCoOp, 1,000 classes, 16,000 images × 10 epochs, 50,000 tested"
+    yield row(bench, label, train, warm=False, DATA=root)
+    search = [*ATPROMPT, "search", "imagenet", *model_words(bench)]
+    yield row(bench, "Attribute search, ImageNet size", lambda _: [search], warm=False, DATA=root)
 
 
-def classifier(work, options):
-    """`fit` and `predict`. The baseline trains ATPKgCoOp, the prompt in `fit`'s trainer, for as many epochs."""
-    backbone, size = inputs.backbone(work), (500, 375)
-    for classes in options.classes:
-        data, model = inputs.link_classes(work, work / f"fit-{classes}", inputs.class_names(classes), 16, size), []
-
-        def fit(output, data=data, model=model):
-            model.append(Path(output, "model"))
-            return [[*ATPROMPT, "fit", data, "-o", model[-1], "--backbone", backbone]]
-
-        settings = [
-            "TRAINER.NAME",
-            "ATPKgCoOp",
-            "DATASET.NAME",
-            "ImageFolder",
-            "DATASET.ROOT",
-            data,
-            "MODEL.BACKBONE.NAME",
-            backbone,
-        ]
-        settings += ["OPTIM.MAX_EPOCH", 20, "DATALOADER.TRAIN_X.BATCH_SIZE", 32]
-        compared = options.baseline and classes == options.classes[0]
-        yield row(
-            work,
-            f"`fit`, {classes:,} classes × 16 images",
-            fit,
-            [[*BASELINE, "train", *settings]] * compared,
-            warm=classes < 1000,
-        )
-        for count in [1, options.predicted] if classes == options.classes[0] else [options.predicted]:
-            images = work / f"predict-{count}"
-            images.exists() or inputs.link_classes(work, images, ["all"], count, size)
-            command, plain = (
-                [*ATPROMPT, "predict", model[0], images],
-                [[*BASELINE, "predict", images, *settings]] * compared,
-            )
-            yield row(
-                work,
-                f"`predict`, {count:,} image{'s' * (count > 1)}, {classes:,} classes",
-                lambda _, c=command: [c],
-                plain,
-                warm=False,
-            )
+def folder(bench, classes, each, size=PHOTO):
+    return inputs.write_classes(bench.work, Path(mkdtemp(dir=bench.work)), inputs.class_names(classes), each, size)
 
 
-def limits(work, options):
+def fit_and_predict(bench, backbone, classes, shots, predicted, size):
+    data, models = folder(bench, classes, shots, size), []
+
+    def fit(output):
+        models.append(Path(output, "model"))
+        return [[*ATPROMPT, "fit", data, "-o", models[-1], "--backbone", backbone]]
+
+    yield row(bench, f"`fit`, {classes:,} classes × {shots} images", fit, warm=classes < 1000)
+    for count in map(bench.count, predicted):
+        command = [*ATPROMPT, "predict", models[0], folder(bench, 1, count, size)]
+        label = f"`predict`, {count:,} image{'s' * (count > 1)}, {classes:,} classes"
+        yield row(bench, label, lambda _, command=command: [command], warm=False)
+
+
+def classifier(bench):
+    for classes in bench.classes:
+        predicted = [1, bench.predicted] if classes == bench.classes[0] else [bench.predicted]
+        yield from fit_and_predict(bench, bench.backbone(), bench.count(classes), 16, predicted, PHOTO)
+
+
+def limits(bench):
     """How `fit` and `predict` grow, on a backbone of two narrow blocks and small images."""
-    backbone = inputs.narrow_backbone(work)
-    for classes in (1000, 10_000):
-        data, model = (
-            inputs.link_classes(work, work / f"many-{classes}", inputs.class_names(classes), 5, (64, 64)),
-            work / f"model-{classes}",
-        )
-        command = [*ATPROMPT, "fit", data, "-o", model, "--backbone", backbone]
-        yield row(work, f"`fit`, {classes:,} classes × 5 images", lambda _, c=command: [c], warm=False)
-    for count in (10_000, 100_000):
-        images = inputs.link_classes(work, work / f"stream-{count}", map(str, range(count // 1000)), 1000, (64, 64))
-        command = [*ATPROMPT, "predict", work / "model-1000", images]
-        yield row(work, f"`predict`, {count:,} images, 1,000 classes", lambda _, c=command: [c], warm=False)
+    backbone = inputs.narrow_backbone(bench.work)
+    yield from fit_and_predict(bench, backbone, bench.count(1000), 5, [10_000, 100_000], (64, 64))
+    yield from fit_and_predict(bench, backbone, bench.count(10_000), 5, [], (64, 64))
+
+
+def in_turns(bench, label, words, rounds=1):
+    """The median seconds of `atprompt *words(side)`, here and in the installation that `--against` names."""
+    pythons = {"ours": sys.executable} | ({"other": bench.against} if bench.against else {})
+    found = {side: [] for side in pythons}
+    for _ in range(1 if bench.miniature else rounds):
+        for side, python in pythons.items():
+            command = [python, *MODULE, *words(side)]
+            found[side].append(measure(bench, [command], ATPROMPT_CACHE=bench.work / f"cache-{side}"))
+    medians = {
+        f"{side}_{key}": statistics.median(each[key] for each in measured)
+        for side, measured in found.items()
+        for key in ("s", "host_gib")
+    }
+    return {"work": label, **medians}
+
+
+def startup(bench):
+    """The time to a first result on OpenAI's towers."""
+    data, image = folder(bench, 2, 2), folder(bench, 1, 1)
+    for name in ("ViT-B/16", "RN50"):
+        models = Path(mkdtemp(dir=bench.work))
+        flags = ["--trainer", "ATPCoOp", "--epochs", 1, "--backbone", bench.backbone(name)]
+        in_turns(bench, "", lambda side, models=models, flags=flags: ["fit", data, "-o", models / side, *flags])
+        label = f"`predict`, 1 image, ATPCoOp on {name}"
+        yield in_turns(bench, label, lambda side, models=models: ["predict", models / side, image], ROUNDS)
+
+
+def defaults(bench):
+    """`fit` and `predict` as each installation has them by default. Only this suite needs published weights."""
+    data, image, models = folder(bench, bench.count(10), 16), folder(bench, 1, 1), Path(mkdtemp(dir=bench.work))
+    flags = ["--backbone", bench.backbone()] if bench.miniature else []
+    label = "`fit`, 10 classes × 16 images, by default"
+    yield in_turns(bench, label, lambda side: ["fit", data, "-o", models / side, *flags])
+    label = "`predict`, 1 image, with that model"
+    yield in_turns(bench, label, lambda side: ["predict", models / side, image], ROUNDS)

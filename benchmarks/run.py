@@ -1,4 +1,4 @@
-"""Time atprompt beside a plain baseline, on random weights and generated images.
+"""Time atprompt beside its peers and a plain baseline, on random weights and generated images.
 
     python benchmarks/run.py                    # every suite that suits this machine
     python benchmarks/run.py targets papers     # some suites
@@ -9,60 +9,80 @@ Results are merged into benchmarks/results/DEVICE.json. `python benchmarks/publi
 import argparse
 import json
 import os
-import platform
 import sys
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from unittest import mock
 
+import peers
 import processes
 import steps
 import torch
+from bench import GPU, Bench
 
 from atprompt.files import write_json
+from atprompt.machine import usable_cores
 
 SUITES = {
-    "towers": steps.towers,
-    "targets": steps.targets,
-    "trainers": steps.trainers,
-    "papers": processes.papers,
-    "sweep": processes.sweep,
-    "classifier": processes.classifier,
-    "imagenet": processes.imagenet,
-    "limits": processes.limits,
+    suite.__name__: suite
+    for suite in [
+        *(peers.peers, steps.towers, steps.targets, steps.trainers),
+        *(processes.papers, processes.sweep, processes.imagenet),
+        *(processes.classifier, processes.limits, processes.startup, processes.defaults),
+    ]
 }
-ON_CPU = ["towers", "trainers", "classifier", "limits"]  # the others take hours there
+ON_GPU = ["towers", "targets", "trainers", "papers", "sweep", "imagenet", "classifier"]
+ON_CPU = ["peers", "trainers", "classifier", "limits", "startup"]
 
 
-def main():
-    gpu = torch.cuda.is_available()
+def parse(words):
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("suites", nargs="*", metavar="SUITE", help=", ".join(SUITES))
-    parser.add_argument("--classes", nargs="+", type=int, default=[10, 100, 1000] if gpu else [10])
+    parser.add_argument("--classes", nargs="+", type=int, default=[10, 100, 1000] if GPU else [10])
     parser.add_argument("--trainers", nargs="+")
-    parser.add_argument("--predicted", type=int, default=10_000 if gpu else 100, help="images for `predict` of many")
+    parser.add_argument("--predicted", type=int, default=10_000 if GPU else 100, help="images for `predict` of many")
     parser.add_argument("--no-baseline", dest="baseline", action="store_false")
-    parser.add_argument(
-        "-o", "--output", type=Path, default=Path(__file__).parent / f"results/{'gpu' if gpu else 'cpu'}.json"
-    )
-    options = parser.parse_args()
-    if unknown := set(options.suites) - SUITES.keys():
+    parser.add_argument("--against", metavar="PYTHON", help="of another installation, for `startup` and `defaults`")
+    parser.add_argument("--cpu-time", action="store_true", help="run one thread and count its time, on a busy machine")
+    parser.add_argument("--miniature", action="store_true", help="check that the suites run; the times mean nothing")
+    parser.add_argument("-o", "--output", type=Path)
+    options = parser.parse_args(words)
+    unknown = set(options.suites) - SUITES.keys()
+    if unknown:
         parser.error(f"unknown suites {sorted(unknown)}; choose from {', '.join(SUITES)}")
+    if options.miniature and not options.output:
+        parser.error("--miniature needs --output, so that it replaces no real result")
+    return vars(options)
 
-    results = json.loads(options.output.read_text()) if options.output.exists() else {}
-    device = torch.cuda.get_device_name() if gpu else f"{platform.machine()} CPU"
-    machine = f"{device}, {os.cpu_count()} CPU cores, PyTorch {torch.__version__.partition('+')[0]}"
-    flags = "".join(f" {word}" for word in sys.argv[1:] if word not in SUITES)
-    with TemporaryDirectory() as work:
-        os.environ["ATPROMPT_CACHE"] = f"{work}/cache"
-        for suite in options.suites or (SUITES if gpu else ON_CPU):
-            results[suite] = {"machine": machine, "flags": flags, "rows": []}
-            for row in SUITES[suite](Path(work), options):
-                results[suite]["rows"].append(
-                    {k: float(f"{v:.4g}") if isinstance(v, float) else v for k, v in row.items()}
-                )
-                print(suite, results[suite]["rows"][-1], flush=True)
-                write_json(options.output, results)
+
+def machine(cpu_time):
+    device = torch.cuda.get_device_name() if GPU else torch.cpu.get_capabilities()["cpu_name"]
+    cores = "one thread, in CPU time" if cpu_time else f"{usable_cores()} CPU cores"
+    return f"{device}, {cores}, PyTorch {torch.__version__.partition('+')[0]}"
+
+
+def rounded(row):
+    return {key: float(f"{value:.4g}") if isinstance(value, float) else value for key, value in row.items()}
+
+
+def main(words):
+    options = parse(words)
+    suites = options.pop("suites") or (ON_GPU if GPU else ON_CPU)
+    output = options.pop("output") or Path(__file__).parent / f"results/{'gpu' if GPU else 'cpu'}.json"
+    results = json.loads(output.read_text(encoding="utf-8")) if output.exists() else {}
+    flags = "".join(" PYTHON" if word == options["against"] else f" {word}" for word in words if word not in SUITES)
+    with TemporaryDirectory() as work, mock.patch.dict(os.environ, ATPROMPT_CACHE=f"{work}/cache"):
+        bench = Bench(Path(work), **options)
+        if bench.cpu_time:
+            os.environ["OMP_NUM_THREADS"] = "1"
+            torch.set_num_threads(1)
+        for suite in suites:
+            results[suite] = {"machine": machine(bench.cpu_time), "flags": flags, "rows": []}
+            for row in SUITES[suite](bench):
+                results[suite]["rows"].append(rounded(row))
+                print(suite, rounded(row), flush=True)
+                write_json(output, results)
 
 
 if __name__ == "__main__":
-    main()
+    main(sys.argv[1:])

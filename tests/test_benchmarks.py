@@ -1,0 +1,78 @@
+"""The speed benchmarks run, on miniature models, and their baseline computes what our towers do."""
+
+import json
+import os
+import sys
+from importlib import import_module
+from pathlib import Path
+from unittest import mock
+
+import plain
+import pytest
+
+FOLDER = Path(__file__).parents[1] / "benchmarks"
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the benchmarks read Linux's /proc")
+
+
+@pytest.fixture
+def benchmark(monkeypatch):
+    """Imports one of the benchmarks' modules."""
+    pytest.importorskip("onnxruntime")
+    monkeypatch.syspath_prepend(FOLDER)
+    return import_module
+
+
+@pytest.mark.parametrize("name", ["ATPCoCoOp", "ATPMaPLe", "MMRLpp", "ATPPromptKD"])
+def test_the_baseline_has_our_loss(benchmark, build, tmp_path, name):
+    def first_loss(folder):
+        trainer = build(name, OUTPUT_DIR=str(tmp_path / folder), **precision)
+        trainer.before_train()
+        loss = trainer.model.losses(next(trainer.batches()))["loss"]
+        trainer.close()
+        return trainer.model, loss
+
+    baseline = benchmark("baseline")
+    precision = {baseline.trainer_class(name).method.key("PREC"): "fp32"}
+    _, ours = first_loss("ours")
+    with baseline.plainly():
+        model, theirs = first_loss("plain")
+    assert plain.gap(ours, theirs) < 1e-4
+    assert isinstance(model.clip.image, baseline.PlainImage)
+    if "KD" in name:
+        assert model.teacher is model.teacher and isinstance(model.teacher.clip.image, baseline.PlainImage)
+
+
+def test_every_suite_runs_and_makes_a_table(benchmark, cli, monkeypatch, tmp_path):
+    run, processes, publish = map(benchmark, ["run", "processes", "publish"])
+
+    def in_this_process(command, environment):
+        with mock.patch.dict(os.environ, environment):
+            if command[0] == "bash":  # the scripts have tests of their own, and each would start PyTorch
+                assert Path(command[1]).is_file()
+            elif command[:4] == processes.ATPROMPT:
+                cli(*command[4:])
+            else:
+                benchmark("baseline").main(*command[2:])
+        return 1.0, 0.0
+
+    monkeypatch.setattr(processes, "run", in_this_process)
+    monkeypatch.chdir(tmp_path)
+    run.main([*run.SUITES, "--miniature", "-o", "found.json", "--trainers", "PromptKD", "ZeroshotCLIP"])
+    results = json.loads(Path("found.json").read_text(encoding="utf-8"))
+    assert results.keys() == run.SUITES.keys()
+    assert "plain_step_ms" in results["trainers"]["rows"][0]
+    for suite in results.values():
+        assert len(publish.table(suite["rows"]).splitlines()) == 2 + len(suite["rows"])
+
+
+def test_a_commands_memory_is_read_and_its_failure_stops_the_run(benchmark):
+    run = benchmark("processes").run
+    assert 0.1 < run([sys.executable, "-c", "import time; held = b'x' * 2**27; time.sleep(0.3)"], {})[0] < 0.2
+    with pytest.raises(SystemExit, match="Failed"):
+        run([sys.executable, "-c", "raise SystemExit(1)"], {})
+
+
+def test_the_published_tables_are_the_recorded_results(benchmark):
+    publish = benchmark("publish")
+    page = publish.PAGE.read_text(encoding="utf-8")
+    assert "<!-- measured:" in page and publish.filled(page) == page
