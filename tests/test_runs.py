@@ -11,7 +11,8 @@ import sys
 
 import pytest
 import torch
-from miniatures import pairs
+from miniatures import pairs, picture
+from PIL import ExifTags, Image
 from sklearn.metrics import f1_score
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
@@ -185,6 +186,21 @@ def test_other_transforms_need_dassl(train, tmp_path):
     for run in ("a", "b"):
         assert "through Dassl's loaders" in train("PromptSRC", **settings, OUTPUT_DIR=tmp_path / run)
     torch.testing.assert_close(weights(tmp_path / "a"), weights(tmp_path / "b"), atol=0, rtol=0)
+
+
+@pytest.mark.skipif(not host.IS_DASSL, reason="Dassl is not on PYTHONPATH")
+def test_dassls_loaders_read_a_users_photos_upright(build, tmp_path):
+    def pixels(name, turn, orientation):
+        for label in range(2):
+            (folder := tmp_path / name / f"class{label}").mkdir(parents=True)
+            (exif := Image.Exif())[ExifTags.Base.Orientation] = orientation
+            for index in range(2):
+                picture(label, index).rotate(turn, expand=True).save(folder / f"{index}.png", exif=exif)
+        own = {"DATASET.NAME": "ImageFolder", "DATASET.ROOT": tmp_path / name, "DATASET.SUBSAMPLE_CLASSES": "all"}
+        loaders = {"INPUT.TRANSFORMS": "[center_crop, normalize]", "DATALOADER.NUM_WORKERS": 0}
+        return torch.cat([chunk.tensor for chunk in build("CoOp", **own, **loaders).feeds["train"].epoch(0, 2)])
+
+    torch.testing.assert_close(pixels("upright", 0, 1), pixels("turned", 90, 6), atol=0, rtol=0)
 
 
 @pytest.mark.skipif(not host.IS_DASSL, reason="Dassl is not on PYTHONPATH")

@@ -4,6 +4,7 @@ from ast import literal_eval
 from collections.abc import Mapping
 from contextlib import suppress
 from functools import reduce
+from pathlib import PurePath
 from typing import Any
 
 from yacs.config import CfgNode
@@ -58,7 +59,7 @@ def convert(key: str, value: Any, like: Any) -> Any:
         if isinstance(value, list | tuple):
             return type(like)(convert(key, item, like[0] if like else "") for item in value)
     elif isinstance(like, str):
-        if isinstance(value, str | int | float) and not isinstance(value, bool):
+        if isinstance(value, str | int | float | PurePath) and not isinstance(value, bool):
             return str(value)
     else:
         if isinstance(value, str):

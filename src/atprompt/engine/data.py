@@ -10,7 +10,7 @@ from yacs.config import CfgNode
 from atprompt import host
 from atprompt.backbones.backbone import Backbone
 from atprompt.console import silenced
-from atprompt.engine.feed import Feed
+from atprompt.engine.feed import Feed, Transformed
 from atprompt.errors import require
 from atprompt.images.crops import Crop
 from atprompt.images.reading import PhotoReader, PixelRange, read_plain
@@ -49,7 +49,7 @@ class Data:
         self.cfg, self.clip = cfg, clip
         self.loader_reason = needs_loaders(cfg, wrapper)
         with nullcontext() if self.loader_reason else silenced():
-            self.manager = host.DataManager(cfg, dataset_wrapper=wrapper)
+            self.manager = host.DataManager(cfg, dataset_wrapper=wrapper or Transformed)
         self.dataset = self.manager.dataset
         self.read_image = getattr(self.dataset, "read_image", read_plain)
         if self.loader_reason:

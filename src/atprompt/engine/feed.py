@@ -2,7 +2,7 @@
 
 import os
 import random
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
@@ -95,13 +95,30 @@ class Feed:
         return self._loaded() if self.loader is not None else self.images.centred().split(CHUNK * self.batch)
 
     def _loaded(self) -> Iterator[Loaded]:
+        if isinstance(self.loader.dataset, Transformed):
+            self.loader.dataset.read = self.images.read
         try:
             for batch in self.loader:
                 yield Loaded(batch["index"].numpy(), batch["img"].to(self.images.device))
         except Exception:
-            for item in self.items:  # Dassl's error does not name the file; ours does
-                read_plain(item.impath)
+            for item in self.items:  # a worker's error does not say plainly which file it was
+                self.images.read(item.impath)
             raise
+
+
+class Transformed:
+    """In place of Dassl's `DatasetWrapper`, so that its loaders read each image as the fast path does."""
+
+    def __init__(self, cfg: Any, items: Sequence[Any], transform: Callable[[Any], Tensor], is_train: bool) -> None:
+        self.items, self.transform = items, transform
+        self.read: Callable[[str], Any] = read_plain
+
+    def __len__(self) -> int:
+        return len(self.items)
+
+    def __getitem__(self, index: int) -> dict[str, Any]:
+        item = self.items[index]
+        return {"img": self.transform(self.read(item.impath)), "label": item.label, "index": index}
 
 
 def rebatch(chunks: Iterable[Batch], size: int, keep_last: bool = False) -> Iterator[Batch]:
