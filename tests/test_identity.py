@@ -234,3 +234,18 @@ def test_promptsrcs_average_competes_for_best_val(build, tmp_path, averaged_wins
 def test_a_small_batch_takes_effect_under_atpblend(build):
     settings = {"DATASET.NUM_SHOTS": -1, "TRAINER.BLEND.STEPS": 2}
     assert build("ATPBlend", **settings, **{"DATALOADER.TRAIN_X.BATCH_SIZE": 3}).plan() == (3, 2)
+
+
+def test_an_installed_plugins_other_files_count_and_other_libraries_do_not(tmp_path, monkeypatch):
+    def digest(name, own, library):
+        (folder := tmp_path / name / "site-packages/plug").mkdir(parents=True)
+        (folder.parent / "library.py").write_text(f"def helper():\n    return {library}\n")
+        (folder / "losses.py").write_text(f"def penalty():\n    return {own}\n")
+        method = "class Mine:\n    def loss(self):\n        return penalty() + helper()\n"
+        (folder / "__init__.py").write_text(f"from library import helper\nfrom plug.losses import penalty\n{method}")
+        monkeypatch.syspath_prepend(folder.parent)
+        for module in ("plug", "plug.losses", "library"):
+            monkeypatch.delitem(sys.modules, module, raising=False)
+        return source_digest(__import__("plug").Mine)
+
+    assert digest("a", 1, 1) == digest("b", 1, 2) != digest("c", 2, 1)

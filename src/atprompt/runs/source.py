@@ -3,10 +3,10 @@
 import ast
 import inspect
 import sys
-import sysconfig
 import textwrap
 from collections.abc import Iterator
 from functools import cache, cached_property
+from pathlib import Path
 from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
@@ -15,7 +15,7 @@ import xxhash
 FRAMEWORKS = ("builtins", "torch", "dassl", "typing", "atprompt.host")  # whose base classes are not part of a method
 DESCRIPTIVE = ("keys", "title")  # class attributes that hold help and names; the settings are compared by value
 CONSTANTS = (bool, int, float, str, bytes, type(None))
-INSTALLED = tuple({sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")})
+INSTALLED = {"site-packages", "dist-packages"}
 
 
 def source_digest(*classes: type) -> str:
@@ -40,10 +40,12 @@ class _Walk:
         self.seen: set[int] = set()
 
     def follows(self, module: str) -> bool:
-        """Whether code in `module` counts: it holds one of the classes, or is the user's own."""
-        file = getattr(sys.modules.get(module), "__file__", None) or ""
-        is_users = file and not file.startswith(INSTALLED) and module.partition(".")[0] not in ("atprompt", *FRAMEWORKS)
-        return module in self.modules or bool(is_users)
+        """Whether code in `module` counts: it holds one of the classes, is in their plugin, or is the user's own."""
+        package = _package(module)
+        if package in ("atprompt", *FRAMEWORKS, *sys.stdlib_module_names):
+            return module in self.modules
+        file = getattr(sys.modules.get(module), "__file__", None)
+        return package in map(_package, self.modules) or bool(file and INSTALLED.isdisjoint(Path(file).parts))
 
     def texts(self, value: Any) -> Iterator[str]:
         value = _unwrapped(value)
@@ -78,6 +80,10 @@ class _Walk:
             if isinstance(value, ModuleType) and self.follows(value.__name__):
                 value = [vars(value)[attribute] for attribute in sorted(attributes & vars(value).keys())]
             yield from self.texts(value)
+
+
+def _package(module: str) -> str:
+    return module.partition(".")[0]
 
 
 def _unwrapped(member: Any) -> Any:
