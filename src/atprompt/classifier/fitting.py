@@ -165,7 +165,8 @@ def _train(plan: Plan, work: Path) -> tuple[Trainer, Classifier]:
     learner.train()
     checkpoint = models.open_checkpoint(learner.folder.path)
     if searched_on:
-        checkpoint.image_digests = leaks.digests_of(item.impath for item in searched_on + learner.learnt_from())
+        searched = leaks.digests_of(item.impath for item in searched_on)
+        checkpoint.image_digests = leaks.joined(checkpoint.image_digests, searched)
     return learner, Classifier(learner.model.eval(), checkpoint)
 
 
