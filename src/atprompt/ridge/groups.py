@@ -3,9 +3,8 @@
 from collections.abc import Iterator
 
 import numpy as np
+import scipy
 import torch
-from scipy.sparse import coo_array
-from scipy.sparse.csgraph import connected_components
 from torch import Tensor
 
 NEAR_COSINE = 0.9  # near-copies are at least this alike
@@ -42,13 +41,13 @@ def merge_near_copies(units: Tensor, labels: Tensor, groups: Tensor) -> tuple[Te
         for rows in _leaves(units, torch.arange(count), generator):
             centred = units[rows] - units[rows].mean(dim=0)  # keeps small distances exact in float32
             near = torch.cdist(centred, centred).square() <= limit
-            chains = torch.from_numpy(connected_components(coo_array(near.numpy()), directed=False)[1]).long()
+            chains = _components(scipy.sparse.coo_array(near.numpy()))
             copies[rows] = torch.maximum(copies[rows], near.sum(dim=1))
             starts.append(rows)
             ends.append(rows[first_of_each(chains)[chains]])
     edges = torch.stack([torch.cat(starts), torch.cat(ends)]).numpy()
-    graph = coo_array((np.ones(edges.shape[1]), tuple(edges)), shape=(2 * count, 2 * count))
-    components = torch.from_numpy(connected_components(graph, directed=False)[1][:count]).long()
+    graph = scipy.sparse.coo_array((np.ones(edges.shape[1]), tuple(edges)), shape=(2 * count, 2 * count))
+    components = _components(graph)[:count]
     return components.unique(return_inverse=True)[1], 1 / copies
 
 
@@ -95,3 +94,8 @@ def folds(groups: Tensor, labels: Tensor, count: int) -> Tensor:
     """
     group_labels = labels.new_zeros(int(groups.max()) + 1).scatter_(0, groups, labels)
     return group_labels.argsort(stable=True).argsort()[groups] % count
+
+
+def _components(graph: "scipy.sparse.coo_array") -> Tensor:
+    """For each node, the number of its connected component."""
+    return torch.from_numpy(scipy.sparse.csgraph.connected_components(graph, directed=False)[1]).long()

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import NamedTuple
 
+import scipy
 import torch
-from scipy.optimize import minimize_scalar
 from torch import Tensor
 from torch.nn import functional as F
 
@@ -185,7 +185,7 @@ def choose_temperature(examples: Examples, ridge: Ridge) -> float:
         losses = F.cross_entropy(math.exp(log_temperature) * scores, examples.labels[rows], reduction="none")
         return float(losses @ examples.weights[rows]) + ((log_temperature - usual) / TEMPERATURE_SPREAD) ** 2 / 2
 
-    return math.exp(minimize_scalar(loss, bounds=(usual - 5, usual + 5), options={"xatol": 1e-3}).x)
+    return math.exp(scipy.optimize.minimize_scalar(loss, bounds=(usual - 5, usual + 5), options={"xatol": 1e-3}).x)
 
 
 def usual_temperature(shots: float, class_count: int) -> float:

@@ -1,9 +1,9 @@
 """What cross-validation says of a head and of its labels, and which images to label next."""
 
 from dataclasses import dataclass
+from statistics import NormalDist
 
 import torch
-from scipy import stats
 from torch import Tensor
 
 from atprompt.errors import require
@@ -36,7 +36,7 @@ def estimate(correct: Tensor, groups: Tensor | None = None, design_effect: float
     groups = torch.arange(len(correct)) if groups is None else groups.cpu().unique(return_inverse=True)[1]
     count = int(groups.max()) + 1
     accuracy = float((groups.bincount(correct.cpu().double()) / groups.bincount()).mean())
-    spread = design_effect * float(stats.norm.isf(0.025)) ** 2 / count
+    spread = design_effect * NormalDist().inv_cdf(0.975) ** 2 / count
     centre = (accuracy + spread / 2) / (1 + spread)
     half = (spread * accuracy * (1 - accuracy) + spread**2 / 4) ** 0.5 / (1 + spread)
     return Estimate(accuracy, max(0.0, min(accuracy, centre - half)), min(1.0, max(accuracy, centre + half)), count)

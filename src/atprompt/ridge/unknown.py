@@ -1,7 +1,7 @@
 """Prototypes of the training images, and the familiarity below which an image is none of the classes."""
 
+import scipy
 import torch
-from scipy import stats
 from torch import Tensor
 from torch.nn import functional as F
 
@@ -79,5 +79,5 @@ def _threshold(familiarities: Tensor) -> Tensor:
     if rank >= 1:
         return familiarities.quantile((rank - 1) / (count - 1)) - ROUNDING
     # Even the lowest of so few is too high. Take a normal prediction bound, if that is lower.
-    spread = familiarities.std() * stats.t.isf(OWN_UNKNOWN, count - 1) * (1 + 1 / count) ** 0.5
+    spread = familiarities.std() * scipy.special.stdtrit(count - 1, 1 - OWN_UNKNOWN) * (1 + 1 / count) ** 0.5
     return torch.minimum(familiarities.mean() - spread, familiarities.min()) - ROUNDING
