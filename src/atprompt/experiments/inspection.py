@@ -63,7 +63,8 @@ def _pair(path: Path) -> list[RunFolder]:
 def prompt_sheet(model: Method, words: int) -> Sheet:
     """Each soft token that enters the text tower, in the prompt's order, with the nearest vocabulary entries."""
     title = f"Prompt of {model.cfg.TRAINER.NAME}: {model.describe_prompt()}"
-    blocks = getattr(getattr(model, "prompt", None), "blocks", {})
+    prompt: Any = getattr(model, "prompt", None)
+    blocks = getattr(prompt, "blocks", {})
     tokens = [segment for segment in model.layout if isinstance(segment, Soft) and segment.block in blocks]
     if not tokens:
         return Sheet(title, [], [], ["It has no soft tokens of its own among its words."])
@@ -71,7 +72,7 @@ def prompt_sheet(model: Method, words: int) -> Sheet:
     if any(block.ndim == 3 for block in blocks.values()):
         notes.append(f"Each class has its own context. This is that of {model.classes[0]}.")
     vectors = torch.stack([blocks[token.block].flatten(0, -2)[token.index] for token in tokens])
-    distances, nearest = model.clip.text.nearest_tokens(vectors, words)
+    distances, nearest = model.clip.text.nearest_tokens(prompt.as_embeddings(vectors), words)
     rows = []
     for token, entries, gaps in zip(tokens, nearest.tolist(), distances.tolist()):
         found = [f"{model.clip.tokenizer.decode([entry]).strip()} ({gap:.2f})" for entry, gap in zip(entries, gaps)]
