@@ -124,6 +124,7 @@ def test_a_column_is_a_split_by_its_values(read, home, header, values):
         ("01.jpg,\"['cat', 'dog']\"", "takes one an image"),
         ("file,cat,dog\n01.jpg,1,1\n02.PNG,0,1", "takes one an image"),
         ("file,label,x\n01.jpg,a,train\n02.PNG,b,test\n03.jpg,b,tset", "line 4: 'tset' in 'x' is no split"),
+        ("file,label,x\n01.jpg,a,entraînement\n02.PNG,b,test", "line 2: 'entraînement' in 'x' is no split"),
     ],
 )
 def test_unclear_tables_are_refused_with_the_cause(read, text, message):

@@ -159,7 +159,9 @@ def _split_column(table: Table, header: list[str], values: dict[int, list[str]])
             return all(cell.lower() in TRUTH for cell in cells)
         splits = [split for split in map(split_in, cells) if split]
         if len(set(splits)) == 1:
-            return {cell.lower() for cell in cells} in ({TRAIN}, {TEST})
+            words = {cell.lower() for cell in cells}
+            is_partly_foreign = bool(labels) and TEST in words and len(words) <= 3  # such as entraînement and test
+            return words in ({TRAIN}, {TEST}) or is_partly_foreign
         few_spellings = len(set(cells)) <= 8  # a column of folders, such as train/cat, has more
         return few_spellings and 2 * len(splits) > len(cells)
 
