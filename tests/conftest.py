@@ -1,4 +1,5 @@
 import os
+from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
@@ -22,6 +23,9 @@ def pytest_configure(config):
     else:
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
         os.environ["OMP_NUM_THREADS"] = "1"  # the miniature model is faster so
+
+    if find_spec("dassl"):  # one that is given and does not import is an error, not a reason to skip
+        os.environ.setdefault("ATPROMPT_HOST", "dassl")
 
     from hypothesis import settings
 

@@ -229,8 +229,7 @@ def test_the_config_knows_which_layer_set_each_value():
 def test_help_and_the_manual_list_the_declared_keys(cli):
     assert "TRAINER.AAPL.MARGIN" in cli("train", "--trainer", "AAPL", "--help")
     assert "OPTIM.LR" not in cli("keys", "ZeroshotCLIP")
-    page = (ROOT / "docs/keys.md").read_text(encoding="utf-8")
-    assert page.endswith(cli("keys", "--format", "markdown")), "Run: python docs/generate.py"
+    assert (ROOT / "docs/keys.md").read_text(encoding="utf-8").endswith(cli("keys", "--format", "markdown"))
 
 
 def test_a_run_on_a_vit_imports_nothing_heavy(settings_for):

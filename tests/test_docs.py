@@ -1,6 +1,7 @@
 """The docs' examples run, and their links lead somewhere."""
 
 import re
+import runpy
 import subprocess
 import sys
 from pathlib import Path
@@ -9,12 +10,27 @@ import open_clip
 import plain
 import pytest
 from fitted import picture, write_classes
+from manual import ROOT, commands, examples
 
-ROOT = Path(__file__).parents[1]
+
+def test_generated_pages_are_current():
+    for name, text in runpy.run_path(str(ROOT / "docs/generate.py"))["pages"]().items():
+        assert (ROOT / "docs" / name).read_text(encoding="utf-8") == text, "Run: python docs/generate.py"
 
 
-def examples(page):
-    return re.findall(r"```python\n(.*?)```", (ROOT / "docs" / page).read_text(encoding="utf-8"), re.DOTALL)
+def test_the_first_classifier(cli, mini, teacher, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("atprompt.classifier.plan.DEFAULT_TOWERS", (mini, teacher))
+    make_data, use = examples("first-classifier.md")
+    fit, move, refit, predict = commands("first-classifier.md")
+    exec(make_data, {})
+    assert "probably mislabelled" in cli(*fit[1:]) and "7-0.png" in Path("model/report.html").read_text("utf-8")
+    subprocess.run(move, check=True)
+    cli(*refit[1:])
+    cli(*predict[1:])
+    assert len(list(Path("sorted").glob("*/*.png"))) == 18 and Path("next.csv").is_file()
+    exec(use, names := {})
+    assert names["prediction"].label == "four"
 
 
 def test_the_classifier_page(cli, mini, teacher, tmp_path, monkeypatch):

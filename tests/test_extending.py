@@ -1,4 +1,4 @@
-"""The examples of docs/extending.md run, and every command finds a user's classes.
+"""The examples of first-method.md and extending.md run, and every command finds a user's classes.
 
 Each runs in a process of its own, as a class stays registered once it is defined.
 """
@@ -9,17 +9,16 @@ import re
 import shutil
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
+from manual import commands, examples
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from atprompt.experiments.protocols import Job
 from atprompt.experiments.sweep import run_group
 from atprompt.host import plugins
 
-PAGE = (Path(__file__).parents[1] / "docs/extending.md").read_text(encoding="utf-8")
-SPREAD, RAMPED, BIRDS = re.findall(r"```python\n(.*?)```", PAGE, re.DOTALL)
+(SPREAD,), (RAMPED, BIRDS) = examples("first-method.md"), examples("extending.md")
 
 
 @pytest.fixture
@@ -34,14 +33,19 @@ def atprompt(tmp_path):
 def test_a_new_method_in_under_50_lines_runs_on_a_clusters_workers(atprompt, mini, tmp_path):
     assert len(SPREAD.splitlines()) < 50
     (tmp_path / "spread.py").write_text(SPREAD)
-    (command,) = re.findall(r"^atprompt (sweep --import spread.py .*)", PAGE, re.MULTILINE)
-    done = atprompt(*command.split(), "--backbone", mini, "--workers", 1)
+    sweep, inspect = (words[1:] for words in commands("first-method.md"))
+    done = atprompt(*(mini if word == "ViT-B/32" else word for word in sweep), "--workers", 1)
     assert done.returncode == 0, done.stderr
     results = [json.loads(path.read_text()) for path in tmp_path.glob("output/base2new/test_new/**/results.json")]
-    assert {(r["trainer"], "shape" in r["prompt"]) for r in results} == {("Spread", False), ("ATPSpread", True)}
-    logs = [log.read_text() for log in tmp_path.glob("output/base2new/train_base/**/log.txt")]
+    assert {(r["trainer"], "shape" in r["prompt"]) for r in results} == {
+        ("CoOp", False),
+        ("Spread", False),
+        ("ATPSpread", True),
+    }
+    logs = [log.read_text() for log in tmp_path.glob("output/base2new/train_base/**/*Spread@*/*/log.txt")]
     assert len(logs) == 2 and all("overlap" in log for log in logs)
     assert re.search(r"^Spread +10 +8 +0.002 +256 ", done.stdout, re.MULTILINE)  # CoOp's recipe for the digits
+    assert "Nearest words" in atprompt(*inspect[:-1], *tmp_path.glob(inspect[-1])).stdout
 
 
 def test_an_installed_plugins_weight_follows_the_epoch_on_an_imported_dataset(atprompt, data, mini, tmp_path):

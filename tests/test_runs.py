@@ -178,17 +178,23 @@ def test_a_damaged_model_is_refused(train, tmp_path):
             atprompt.load(tmp_path / "run")
 
 
-def test_other_transforms_need_dassl(train, tmp_path):
-    settings = {"INPUT.TRANSFORMS": "[random_resized_crop, colorjitter, normalize]", "DATALOADER.NUM_WORKERS": 0}
-    if not host.IS_DASSL:
-        train("ATPCoOp", **settings, fails="the transform colorjitter")
-        return
+JITTER = {"INPUT.TRANSFORMS": "[random_resized_crop, colorjitter, normalize]", "DATALOADER.NUM_WORKERS": 0}
+needs_dassl = pytest.mark.skipif(not host.IS_DASSL, reason="give a checkout of Dassl on PYTHONPATH to test on it")
+
+
+@pytest.mark.skipif(host.IS_DASSL, reason="Dassl has every transform")
+def test_the_builtin_host_refuses_other_transforms(train):
+    train("ATPCoOp", **JITTER, fails="the transform colorjitter")
+
+
+@needs_dassl
+def test_other_transforms_go_through_dassl(train, tmp_path):
     for run in ("a", "b"):
-        assert "through Dassl's loaders" in train("PromptSRC", **settings, OUTPUT_DIR=tmp_path / run)
+        assert "through Dassl's loaders" in train("PromptSRC", **JITTER, OUTPUT_DIR=tmp_path / run)
     torch.testing.assert_close(weights(tmp_path / "a"), weights(tmp_path / "b"), atol=0, rtol=0)
 
 
-@pytest.mark.skipif(not host.IS_DASSL, reason="Dassl is not on PYTHONPATH")
+@needs_dassl
 def test_dassls_loaders_read_a_users_photos_upright(build, tmp_path):
     def pixels(name, turn, orientation):
         for label in range(2):
@@ -203,7 +209,7 @@ def test_dassls_loaders_read_a_users_photos_upright(build, tmp_path):
     torch.testing.assert_close(pixels("upright", 0, 1), pixels("turned", 90, 6), atol=0, rtol=0)
 
 
-@pytest.mark.skipif(not host.IS_DASSL, reason="Dassl is not on PYTHONPATH")
+@needs_dassl
 def test_both_hosts_train_the_same_weights(build, settings_for, tmp_path):
     import dassl.engine
 

@@ -95,10 +95,12 @@ class Classifier:
 
     @property
     def classes(self) -> list[str]:
+        """The names that it was trained on."""
         return list(self.model.classes)
 
     @property
     def attributes(self) -> list[str]:
+        """The attribute words in its prompt, if it has any."""
         return list(self.checkpoint.settings.get("TRAINER.ATPROMPT.ATTRIBUTES", []))
 
     @property

@@ -37,7 +37,7 @@ def load(
     Args:
         path: A saved model, a run's folder, or a checkpoint of the authors' code. Where no such path exists, a
             backbone's name gives a zero-shot classifier, for `classes` or for any that are given later.
-        precision: "fp32" turns off all reduced precision.
+        precision: "fp32" turns off all reduced precision, and "int8" is faster on a CPU.
         device: "cpu" or "cuda". By default, a GPU if there is one.
         epoch: Of a run that kept several.
         backbone: Where local weights are now, if they have moved.
