@@ -63,9 +63,11 @@ def data(tmp_path_factory):
 
 
 @pytest.fixture
-def cli(capsys):
+def cli(capsys, monkeypatch, tmp_path):
     """Run a command in this process. Returns its output; with `fails`, its error, which must hold those words."""
     from atprompt.cli import main
+
+    monkeypatch.chdir(tmp_path)  # some commands write to the working folder
 
     def run(*words, fails=None):
         capsys.readouterr()

@@ -1,6 +1,7 @@
 """The `atprompt` command. Each module here declares arguments, and imports PyTorch only once it has work to do."""
 
 import argparse
+import gc
 import io
 import os
 import sys
@@ -64,6 +65,15 @@ def _add_trainers_keys(parser: argparse.ArgumentParser, words: list[str]) -> Non
             parser.error(str(error))
 
 
+def _import_pytorch() -> None:
+    """Its objects last as long as the process. Hidden from the garbage collector, they cost 0.4 s less."""
+    if "torch" not in sys.modules:
+        gc.disable()
+        import_module("torch")
+        gc.freeze()
+        gc.enable()
+
+
 def main(argv: Sequence[str] | None = None) -> NoReturn:
     argv = list(sys.argv[1:] if argv is None else argv)
     if isinstance(sys.stdout, io.TextIOWrapper):  # files and pipes get UTF-8; a terminal, whatever it can show
@@ -94,6 +104,8 @@ def main(argv: Sequence[str] | None = None) -> NoReturn:
     try:
         with warnings.catch_warnings():
             warnings.showwarning = lambda message, *_, **__: print(f"Warning: {message}", file=sys.stderr)
+            if home != "storage":
+                _import_pytorch()
             status = getattr(module, command)(args)
     except BrokenPipeError:  # as in `atprompt predict ... | head`
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

@@ -22,7 +22,7 @@ def read_yaml(name: str | Path) -> Any:
         shipped = sorted(f"configs/{file.relative_to(PACKAGED)}" for file in PACKAGED.rglob("*.yaml"))
         raise unknown("config file", str(name), shipped)
     try:
-        return yaml.safe_load(read_text(path))
+        return yaml.safe_load(path.read_bytes() if path.is_relative_to(PACKAGED) else read_text(path))
     except yaml.YAMLError as error:
         raise UserError(f"{name} is not valid YAML: {' '.join(str(error).split())}") from error
 
