@@ -1,17 +1,22 @@
 """int8 for trained models on a CPU, against fp64 products and open_clip's modules."""
 
+import json
+
+import numpy as np
 import plain
 import pytest
 import torch
-from miniatures import picture, write_clip
+from miniatures import NAMES, picture, write_classes, write_clip
 from torch.nn import functional as F
 
+import atprompt
 from atprompt import UserError
 from atprompt.backbones.adaptation import Adaptation, Tokens
 from atprompt.backbones.backbone import load_backbone
 from atprompt.backbones.devices import Precision
 from atprompt.backbones.int8 import Int8Linear
 from atprompt.backbones.layers import Affine
+from atprompt.classifier.export import export_onnx
 from atprompt.images.features import FrozenEncoder
 from atprompt.images.views import ImageSet
 
@@ -87,3 +92,24 @@ def test_gpus_and_processors_without_vnni_are_refused(monkeypatch):
     monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: {"avx2": True})
     with pytest.raises(UserError, match="VNNI"):
         Precision.named("int8", CPU)
+
+
+@needs_vnni
+def test_a_fitted_model_predicts_and_exports_in_int8(mini, teacher, tmp_path):
+    runtime, onnx = pytest.importorskip("onnxruntime"), pytest.importorskip("onnx")
+    photos, model = write_classes(tmp_path / "photos", NAMES[:3], 4), tmp_path / "model"
+    atprompt.fit(photos, backbone=mini, settings={"TRAINER.BLEND.TOWERS": [teacher]}, output=model)
+    images = [picture(label, 50, (32, 32)) for label in range(3)]
+    exact = atprompt.load(model, "fp32").logits(images)
+    assert 0 < plain.gap(atprompt.load(model, "int8").logits(images), exact) < 0.05
+
+    with pytest.raises(UserError, match="int8=True"):
+        export_onnx(atprompt.load(model, "int8"), tmp_path / "m.onnx")
+    export_onnx(atprompt.load(model, "fp32"), tmp_path / "m.onnx", int8=True)
+    operators = [node.op_type for node in onnx.load(tmp_path / "m.onnx").graph.node]
+    assert operators.count("MatMulNBits") == 2 * (1 + 3 * 4)  # each tower's patches and blocks, and no head
+    session = runtime.InferenceSession(tmp_path / "m.onnx")
+    together, alone = (session.run(["logits"], {"rgb": np.stack(batch)})[0] for batch in (images, images[1:2]))
+    assert plain.gap(torch.from_numpy(together), exact) < 0.05
+    np.testing.assert_allclose(together[1:2], alone, atol=1e-3)
+    assert json.loads(session.get_modelmeta().custom_metadata_map["classes"]) == atprompt.load(model).classes

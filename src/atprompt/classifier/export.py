@@ -16,6 +16,7 @@ import torch
 from PIL import Image
 from torch import Tensor, nn
 
+from atprompt.backbones import onnx_int8
 from atprompt.backbones.modules import published_model
 from atprompt.backbones.sources import OPENAI
 from atprompt.classifier.classifier import Classifier
@@ -27,6 +28,7 @@ from atprompt.images.views import moments
 from atprompt.trainers.blend import RidgeHead
 
 TOLERANCE = 0.01  # in logits
+INT8_TOLERANCE = 2.0  # rounding moves the default model's logits by about 0.5
 
 
 def _probes() -> list[Image.Image]:
@@ -59,9 +61,11 @@ def _description(classifier: Classifier, names: list[str]) -> dict[str, str]:
     return {key: json.dumps(value, ensure_ascii=False) for key, value in facts.items()}
 
 
-def _checked(classifier: Classifier, images: list[Image.Image], names: list[str], logits: Tensor) -> float:
+def _checked(
+    classifier: Classifier, images: list[Image.Image], names: list[str], logits: Tensor, tolerance: float = TOLERANCE
+) -> float:
     gap = float((logits - classifier.logits(images, names)).abs().max())
-    require(gap <= TOLERANCE, f"The export's logits are {gap:.3g} away from predict's, so it was not written.")
+    require(gap <= tolerance, f"The export's logits are {gap:.3g} away from predict's, so it was not written.")
     return gap
 
 
@@ -141,14 +145,20 @@ def _traced(network: _Network, pixels: Tensor) -> Any:
             logger.setLevel(level)
 
 
+def _outputs(runtime: Any, network: Path, inputs: dict[str, np.ndarray]) -> list[np.ndarray]:
+    """The session ends here: it maps the weights' file, which Windows then cannot move."""
+    return runtime.InferenceSession(network, providers=["CPUExecutionProvider"]).run(None, inputs)
+
+
 @torch.no_grad()
-def export_onnx(classifier: Classifier, path: Path, classes: Sequence[str] | None = None) -> float:
+def export_onnx(classifier: Classifier, path: Path, classes: Sequence[str] | None = None, int8: bool = False) -> float:
     """Write the model as a network for any batch size, and return the gap between its logits and `predict`'s.
 
     With a ridge head, it takes the bytes `rgb` (batch, size, size, 3) and gives `logits` and `unknown`. Other models
     take normalised `pixels` (batch, 3, size, size) and give `logits`.
 
     An ONNX file holds at most 2 GiB, so PyTorch puts weights of over 1.5 GiB into a second file, `path` + ".data".
+    With `int8`, the network is checked as usual, and then its towers are quantised.
     """
     _require_free(path)
     runtime, names = optional("onnxruntime", "onnx"), classifier.distinct_names(classes)
@@ -157,6 +167,7 @@ def export_onnx(classifier: Classifier, path: Path, classes: Sequence[str] | Non
         not classifier.model.conditional,
         f"{classifier.checkpoint.trainer} writes new prompts for every image, so it cannot be exported. Use predict.",
     )
+    require(classifier.model.clip.precision.image != torch.int8, "Load the model in fp32, and export with int8=True.")
     images, module = _probes(), _network(classifier, names)
     pixels = _pixels(classifier, images, module.takes_bytes)
     program = _traced(module, pixels[:2])
@@ -167,13 +178,17 @@ def export_onnx(classifier: Classifier, path: Path, classes: Sequence[str] | Non
         network = Path(staging, path.name)
         with silenced():
             program.save(network)
-        session = runtime.InferenceSession(network, providers=["CPUExecutionProvider"])
-        logits, *unknown = session.run(None, {module.input: pixels.numpy()})
-        del session  # it maps the weights' file, which Windows then cannot move
+        logits, *unknown = _outputs(runtime, network, {module.input: pixels.numpy()})
         gap = _checked(classifier, images, names, torch.from_numpy(logits))
         if unknown:
             expected = [prediction.unknown for prediction in classifier.stream(images, names)]
             require(unknown[0].tolist() == expected, "The export's `unknown` is not predict's, so it was not written.")
+        if int8:
+            exact, network = network, Path(staging, f"{path.name}.int8", path.name)
+            network.parent.mkdir()
+            onnx_int8.quantise(exact, network)
+            logits, *_ = _outputs(runtime, network, {module.input: pixels.numpy()})
+            gap = _checked(classifier, images, names, torch.from_numpy(logits), INT8_TOLERANCE)
 
         weight_files = [file for file in network.parent.iterdir() if file != network]
         for file in [*weight_files, network]:
