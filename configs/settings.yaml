@@ -121,6 +121,12 @@ rules:
     epochs: 20
     TRAINER.PROMPTKD.PROMPT_DEPTH_VISION: 9
     TRAINER.PROMPTKD.KD_WEIGHT: 1000
+    TRAINER.PROMPTKD.RECIPE: fitted
+  - when:
+      trainer: PromptKD
+      dataset: [ImageNet, ImageNetV2, ImageNetSketch, ImageNetA, ImageNetR, Caltech101, OxfordPets, StanfordCars,
+        OxfordFlowers, Food101, FGVCAircraft, SUN397, DescribableTextures, EuroSAT, UCF101]
+    TRAINER.PROMPTKD.RECIPE: release
   - when: {trainer: PromptKD, protocol: base2new, dataset: [FGVCAircraft, OxfordFlowers, DescribableTextures]}
     TRAINER.PROMPTKD.KD_WEIGHT: 200
   - {when: {trainer: PromptKD, protocol: transfer}, TRAINER.PROMPTKD.PROMPT_DEPTH_VISION: 3}

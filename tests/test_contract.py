@@ -25,6 +25,12 @@ def frozen_tensors(clip):
     return [clip.text.vocabulary, *clip.text.buffers(), *clip.image.buffers()]
 
 
+def loss_before_fit(trainer, student):
+    """PromptKD fits its projector before the first step, so no epoch's loss is that of an untrained `student`."""
+    student.learn_from(trainer.model.state.teacher, trainer.model.state.classes)
+    return min(student.losses(batch)["loss"].item() for batch in trainer.batches())
+
+
 @pytest.mark.parametrize("name", LEARNERS)
 def test_contract(name, build, train, tmp_path, capsys):
     settings = {
@@ -33,7 +39,6 @@ def test_contract(name, build, train, tmp_path, capsys):
         "TRAIN.CHECKPOINT_FREQ": 2,
         "DATALOADER.TRAIN_X.BATCH_SIZE": 4,
     }
-    settings |= {"TRAINER.PROMPTKD.KD_WEIGHT": 20} if "KD" in name else {}
     trainer = build(name, **settings)
     exact = trainer.device.type == "cpu"
     assert isinstance(trainer, host.TrainerX) and host.TRAINER_REGISTRY.get(name) is type(trainer)
@@ -46,7 +51,8 @@ def test_contract(name, build, train, tmp_path, capsys):
     assert all(map(torch.equal, clip, frozen_tensors(trainer.clip)))
     assert sum(tensor.numel() for tensor in start.values()) < 100_000
     losses = [float(loss) for loss in re.findall(r"/5\] batch \S+ loss (\S+)", capsys.readouterr().out)]
-    assert len(losses) == 5 and losses[-1] < losses[0]
+    first = loss_before_fit(trainer, build(name, **settings).model) if "KD" in name else losses[0]
+    assert len(losses) == 5 and losses[-1] < first
 
     # Saving and loading keep the logits, and any class names work.
     loaded = atprompt.load(tmp_path / "run")

@@ -200,8 +200,9 @@ def test_promptsrc_ends_with_the_gaussian_average_of_its_epochs(build, tmp_path)
     torch.testing.assert_close(atprompt.load(tmp_path / "run", epoch=3).model.state_dict(), expected)
 
 
-def test_promptkd(model_of, mini, teacher):
-    model = model_of("ATPPromptKD", **WORDS, **{"TRAINER.PROMPTKD.TEMPERATURE": 2})
+@pytest.mark.parametrize(("recipe", "classes"), [("release", 6), ("fitted", 1000)])
+def test_promptkd(model_of, mini, teacher, recipe, classes):
+    model = model_of("ATPPromptKD", **WORDS, **{"TRAINER.PROMPTKD.TEMPERATURE": 2, "TRAINER.PROMPTKD.RECIPE": recipe})
     trainer, small, large = model_of.trainer, plain.clip(mini), plain.clip(teacher)
     trainer.prepare()
     assert len({item.label for item in trainer.feeds["train"].items}) > 3  # novel classes too
@@ -213,7 +214,7 @@ def test_promptkd(model_of, mini, teacher):
     hidden = F.batch_norm(
         first(plain.image(small, batch["images"], model.visual)), None, None, norm.weight, norm.bias, True
     )
-    theirs = 1000 * 4 * plain.kl(target / 2, plain.logits(small, second(hidden.relu()), text) / 2) / (8 * 6)
+    theirs = 1000 * 4 * plain.kl(target / 2, plain.logits(small, second(hidden.relu()), text) / 2) / (8 * classes)
     assert "labels" not in batch
     # BatchNorm cancels the first bias, whose gradient is only rounding.
     plain.assert_same_loss(
@@ -229,5 +230,6 @@ def test_promptkd_takes_a_teacher_that_agrees_with_its_settings(train, teacher, 
     assert "Training the teacher" not in train("ATPPromptKD", **given)
     (tmp_path / "teacher").rename(tmp_path / "gone")
     student = atprompt.load(tmp_path / "run")
-    assert torch.equal(student.model.text(["lynx"]), atprompt.load(tmp_path / "gone").model.text(["lynx"]))
+    with torch.no_grad():  # a product that carries gradients may round otherwise
+        assert torch.equal(student.model.text(["lynx"]), atprompt.load(tmp_path / "gone").model.text(["lynx"]))
     assert student.attributes == ["color", "playfulness"]

@@ -192,7 +192,7 @@ def test_zero_shot_with_a_file_for_training(command):
         ("KgCoOp", "COOP.CTX_INIT a_map_of", "COOP.CTX_INIT a_photo_of_a COOP.W 1.0"),
         ("MaPLe", "", "MAPLE.N_CTX 2 MAPLE.CTX_INIT a_photo_of_a MAPLE.PROMPT_DEPTH 9"),
         ("PromptSRC", "", "PROMPTSRC.GPA_MEAN 15.0 PROMPTSRC.PROMPT_DEPTH_TEXT 9"),
-        ("PromptKD", "", "PROMPTKD.KD_WEIGHT 1.0 DATASET.NUM_SHOTS 16"),
+        ("PromptKD", "", "PROMPTKD.KD_WEIGHT 1.0 PROMPTKD.RECIPE release DATASET.NUM_SHOTS 16"),
         ("AAPL_visualize", "TEST.FINAL_MODEL best_val", "NAME AAPL AAPL.ALPHA 0.2 TEST.FINAL_MODEL last_step"),
         ("ExtrasLinearProbeCoOp", "", "LINEAR_PROBE.LR_MULT 6.5 LINEAR_PROBE.WEIGHT 0.7 COOP.N_CTX 16"),
         ("ExtrasLinearProbeCoOp", "OPTIM.LR_EXP 3", "LINEAR_PROBE.LR_MULT 3.0"),

@@ -2,8 +2,12 @@
 
 It is transductive: the unlabelled pool is the whole training split, novel classes included.
 In ATPPromptKD, the attributes are in the teacher's prompt.
+
+The release's recipe needs thousands of steps. The recipe `fitted` is ours, for short runs: the projector starts from a
+closed-form fit, and the loss has the size that it has on ImageNet, however few the classes.
 """
 
+import math
 import random
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -12,7 +16,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from yacs.config import CfgNode
 
 from atprompt.backbones import sources
@@ -20,7 +24,7 @@ from atprompt.backbones.tokenizers import tokenizer_of
 from atprompt.config.options import Option
 from atprompt.config.shared import ANCHORING, IF_CHANGED
 from atprompt.config.tree import AUTO, is_auto, put
-from atprompt.console import say
+from atprompt.console import progress, say
 from atprompt.engine import models
 from atprompt.engine.configure import chosen, editable, merge, relevant
 from atprompt.engine.data import Data
@@ -40,11 +44,16 @@ from atprompt.prompts.layout import describe
 from atprompt.prompts.names import find_classes
 from atprompt.releases.checkpoints import USUAL_BACKBONE
 from atprompt.runs.checkpoint import Checkpoint
+from atprompt.runs.folder import RunFolder
 from atprompt.runs.state import State
 
+from .promptkd_projector import Projector
 from .promptsrc import PROMPT_KEYS, VisualPrompts, divergence
 
 STUDENT, TEACHER = "TRAINER.PROMPTKD", "TRAINER.PROMPTSRC"  # their groups of keys
+RECIPE = f"{STUDENT}.RECIPE"
+IMAGENET_CLASSES = 1000
+FIT_VIEWS = (1024, 16384)  # the projector is fitted to an epoch's crops, but to no fewer or more than these
 TEACHER_BACKBONE = "ViT-L/14"
 TEACHER_RECIPE = {  # the release's, under every protocol
     "DATALOADER.TRAIN_X.BATCH_SIZE": 8,
@@ -107,6 +116,7 @@ class Student(VisualPrompts):
     keys = {
         "PROMPTKD": PROMPT_KEYS
         | {
+            "RECIPE": Option(AUTO, "fitted is for short runs", ["release", "fitted"], formerly="release"),
             "KD_WEIGHT": Option(-1.0, "κ, the weight of the loss", at_least=0),
             "TEMPERATURE": Option(1.0, "τ, of both models' logits", above=0),
             "MAX_UNLABELED": Option(0, "caps the unlabelled pool, for short runs; 0 for all", at_least=0),
@@ -116,20 +126,22 @@ class Student(VisualPrompts):
             "TEACHER_DEPTH": Option(9, "prompted blocks in each of its towers", above=0),
         }
     }
-    loss_scale = 1.0  # κ scales it already
     state_type = Lesson
     state: Lesson | None
 
     def build(self) -> None:
         super().build()
         wide = sources.locate(self.options.TEACHER_BACKBONE).features
-        self.projector = nn.Sequential(
-            nn.Linear(self.clip.features, wide), nn.BatchNorm1d(wide), nn.ReLU(), nn.Linear(wide, wide)
-        )
+        self.projector = Projector(self.clip.features, wide)
+        if self.options.RECIPE == "release":
+            self.loss_scale = 1.0  # κ scales it already
         self._teachers: list[Method] = []  # in a list, so that it is neither trained nor saved with this module
 
+    def unprojected(self, pixels: Tensor) -> Tensor:
+        return super().encode(pixels)
+
     def encode(self, pixels: Tensor) -> Tensor:
-        return self.projector(super().encode(pixels))
+        return self.projector(self.unprojected(pixels))
 
     @property
     def teacher(self) -> Method:
@@ -160,12 +172,14 @@ class Student(VisualPrompts):
         return self.teacher.text(classes) if None in rows or not self.state else self.state.text[torch.tensor(rows)]
 
     def losses(self, batch: Batch) -> dict[str, Tensor]:
-        """κ·τ²·KL(teacher ‖ student) over all classes. No label is used."""
+        """κ·τ²·KL(teacher ‖ student) / C, over all C classes. No label is used."""
         assert self.state
         temperature = self.options.TEMPERATURE
         student = self.logits(self.encode(batch["images"]), self.state.text)
         teacher = self.teacher.logits(batch["teacher"], self.state.text)
         gap = divergence(student / temperature, teacher / temperature)
+        if self.options.RECIPE == "fitted":  # C counts as 1,000: with 10 classes, steps would be 100 times ImageNet's
+            gap = gap * len(self.state.classes) / IMAGENET_CLASSES
         return {"loss": self.options.KD_WEIGHT * temperature**2 * gap}
 
 
@@ -190,6 +204,17 @@ class PromptKD(Trainer):
                     put(cfg, key, described[name])
         backbone = options.TEACHER_BACKBONE
         options.TEACHER_BACKBONE = TEACHER_BACKBONE if is_auto(backbone) else sources.absolute(backbone)
+        if is_auto(options.RECIPE):
+            cls._choose_recipe(cfg)
+
+    @staticmethod
+    def _choose_recipe(cfg: CfgNode) -> None:
+        """A run saved without a recipe goes on with the release's. A capped pool is a short run on any dataset."""
+        options, folder = cfg.TRAINER.PROMPTKD, RunFolder(Path(cfg.RESUME or cfg.OUTPUT_DIR))
+        if folder.holds_work() and RECIPE not in folder.settings() and cfg.TRAIN.IF_CHANGED != "retrain":
+            options.RECIPE = "release"
+        elif options.MAX_UNLABELED:
+            options.RECIPE = "fitted"
 
     def teacher_config(self, settings: dict[str, Any], recipe: dict[str, Any]) -> CfgNode:
         """The PromptSRC run that the student's `settings` ask for."""
@@ -252,6 +277,23 @@ class PromptKD(Trainer):
         self.model.learn_from(teacher, self.whole_data.classes)
         self.feeds["train"] = self.pool
         say(f"Distilling on {len(self.pool):,} unlabelled images of all {len(self.whole_data.classes):,} classes")
+        if self.model.options.RECIPE == "fitted" and not self.start_epoch and not self.initial:
+            self.fit_projector()
+
+    @torch.no_grad()
+    def fit_projector(self) -> None:
+        """On the run's first crops, whose teacher features the training then finds in the store."""
+        fewest, most = FIT_VIEWS
+        epochs = min(math.ceil(fewest / len(self.pool)), max(self.max_epoch, 1))
+        chunks = [views for epoch in range(epochs) for views in self.pool.epoch(epoch, most)]
+        student, teacher = [], []
+        with progress("Fitting the projector", sum(map(len, chunks)), unit="view") as bar:
+            for views in chunks:
+                batch = self.inputs(views)
+                student += map(self.model.unprojected, batch["images"].split(self.clip.batch))
+                teacher.append(batch["teacher"])
+                bar.update(len(views))
+        self.model.projector.fit(torch.cat(student), torch.cat(teacher))
 
     @cached_property
     def stored_teacher(self) -> TeacherEncoder | None:

@@ -37,6 +37,7 @@ class Option:
         above, at_least, at_most: Bounds on a number, or on each number of a list.
         needs: When it has an effect. A value chosen at any other time is refused.
         names_weights: Whether it names a backbone. A saved model may be given another name for the same weights.
+        formerly: For an option that is added later, the value that describes the runs and models saved without it.
 
     Example:
         `keys = {"SPREAD": {"WEIGHT": Option(1.0, "of the overlap penalty", at_least=0)}}`
@@ -50,6 +51,7 @@ class Option:
     at_most: float | None = None
     needs: Condition | None = None
     names_weights: bool = False
+    formerly: Any = None
 
     @classmethod
     def of(cls, declared: Any) -> "Option":

@@ -1,6 +1,7 @@
 """Refuse a run that cannot be done, before it writes anything."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 import torch
 from yacs.config import CfgNode
@@ -51,9 +52,7 @@ def check_training(cfg: CfgNode, data: Data, loaded: Checkpoint | None) -> None:
 def check_resumable(source: RunFolder, identity: Identity, if_changed: str) -> None:
     """`source` is another run's folder, which is only read. Its test images are nothing to this run."""
     require(source.last.is_file(), f"RESUME names {source.path}, which holds no checkpoint to resume from.")
-    source.check(
-        Identity(identity.settings, identity.inputs, idle=identity.idle), "keep" if if_changed == "keep" else "refuse"
-    )
+    source.check(replace(identity, test={}), "keep" if if_changed == "keep" else "refuse")
 
 
 @torch.no_grad()

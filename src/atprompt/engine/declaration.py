@@ -41,6 +41,11 @@ class Declaration:
         return declared | (ANCHORING if cls.anchored else {})
 
     @classmethod
+    def former_settings(cls) -> dict[str, Any]:
+        """What a run or model had for the options that were added after it was saved."""
+        return {key: option.formerly for key, option in cls.own_options().items() if option.formerly is not None}
+
+    @classmethod
     def unread_keys(cls) -> tuple[str, ...]:
         """The beginnings of the shared keys that have no effect on it."""
         steps = ("OPTIM.", "DATALOADER.TRAIN_X.BATCH_SIZE", "TEST.FINAL_MODEL", "TRAIN.CHECKPOINT_FREQ", INIT_WEIGHTS)

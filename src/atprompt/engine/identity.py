@@ -21,7 +21,7 @@ def planned_identity(cfg: CfgNode, loaded: Checkpoint | None = None) -> Identity
     inputs = {"model": loaded.digest() if loaded else OWN_MODEL, "source code": source_digest(trainer, trainer.method)}
     initial = open_initial(cfg)
     inputs |= {"initial model": initial.digest()} if initial else {}
-    return Identity(relevant(cfg), inputs, idle=idle_keys(cfg))
+    return Identity(relevant(cfg), inputs, idle=idle_keys(cfg), former=trainer.former_settings())
 
 
 def data_digest(classes: Sequence[str], feed: Feed | None) -> str:

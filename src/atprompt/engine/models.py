@@ -76,7 +76,7 @@ def adopt(given: CfgNode, checkpoint: Checkpoint) -> CfgNode:
     choices, keys = chosen(cfg), relevant(cfg)
     own_options = TRAINERS[name].own_options()
     same_dataset = checkpoint.settings.get("DATASET.NAME") == cfg.DATASET.NAME
-    for key, value in checkpoint.settings.items():
+    for key, value in (TRAINERS[name].former_settings() | checkpoint.settings).items():
         if key not in keys or (key in DATASET_KEYS and (key in choices or not same_dataset)):
             continue
         may_have_moved = key == BACKBONE or (key in own_options and own_options[key].names_weights)

@@ -12,6 +12,7 @@ DEFAULTS = {
     "TRAINER.PROMPTKD.CTX_INIT": PHRASE,
     "TRAINER.PROMPTKD.PROMPT_DEPTH_VISION": 9,
     "TRAINER.PROMPTKD.KD_WEIGHT": 1.0,
+    "TRAINER.PROMPTKD.RECIPE": "release",
 }
 # Where the release looks for its teacher, relative to the working folder, for each TRAINER.MODAL.
 TEACHER_FILES = {

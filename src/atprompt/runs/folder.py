@@ -81,7 +81,7 @@ class RunFolder:
         )
         return read_json(self.results)["attributes"]
 
-    def _holds_work(self) -> bool:
+    def holds_work(self) -> bool:
         return any(file.is_file() for file in (self.results, self.last, self.model))
 
     def _check_owner(self) -> None:
@@ -102,13 +102,13 @@ class RunFolder:
         mending a setting or an image costs no training.
         """
         self._check_owner()
-        if not self._holds_work():
+        if not self.holds_work():
             return [], []
         record = self.read_record()
         inputs = changed(record["inputs"], identity.inputs)
         if self.results.is_file() and changed(read_json(self.results), identity.test):
             inputs.append("test images")
-        return differences(record["settings"], identity.settings, identity.idle), inputs
+        return differences(identity.former | record["settings"], identity.settings, identity.idle), inputs
 
     def check(self, identity: Identity, if_changed: str = "refuse") -> bool:
         """Whether the run here counts as `identity`'s. If not, that is refused, unless `if_changed` is "retrain"."""
@@ -130,7 +130,7 @@ class RunFolder:
                 file.unlink()
         if not self.check(identity, if_changed):
             self._set_aside()
-        if not self._holds_work():
+        if not self.holds_work():
             self._describe(identity, makes_model)
         elif not self.finished:  # its model is lost, so the results must not stand for the one to come
             self.results.unlink(missing_ok=True)

@@ -31,6 +31,7 @@ class Identity:
     inputs: dict[str, str] = field(default_factory=dict)  # fingerprints of the weights, the code and the training data
     test: dict[str, str] = field(default_factory=dict)  # fingerprints of the test images, as results.json has them
     idle: Collection[str] = ()  # the settings that have no effect on this run
+    former: dict[str, Any] = field(default_factory=dict)  # stands in for the settings that an earlier version lacked
 
 
 def differences(old: dict[str, Any], new: dict[str, Any], idle: Collection[str] = ()) -> list[str]:
