@@ -70,9 +70,9 @@ def image(bench):
     yield row("The same in fp32", times, "ours_fp32")
 
     prompts = torch.randn(min(9, default.image.depth), 4, default.image.width, requires_grad=True)
-    times = bench.race(with_backward(forwards(pixels[:4], Adaptation(inserted=Tokens(prompts)))))
-    yield row("Prompted image tower, forward and backward, 4 images", times)
-    yield row("The same in fp32", times, "ours_fp32")
+    prompted = forwards(pixels[:4], Adaptation(inserted=Tokens(prompts)))
+    del prompted["ours_fp32"]  # with gradients, ours is in fp32 anyway
+    yield row("Prompted image tower in fp32, forward and backward, 4 images", bench.race(with_backward(prompted)))
 
 
 def onnx_towers(visual, size, folder):

@@ -9,7 +9,7 @@ from miniatures import NAMES
 
 from atprompt.backbones.adaptation import Adaptation, LowRank, Tokens
 from atprompt.backbones.backbone import load_backbone
-from atprompt.backbones.devices import pick_device
+from atprompt.backbones.devices import Precision, pick_device
 from atprompt.prompts.layout import Text
 from atprompt.prompts.prompt import Prompt
 
@@ -68,3 +68,16 @@ def test_a_tower_can_be_printed_and_hooked(clip):
         pooled = clip.image.read(torch.randn(2, 3, 32, 32, device=clip.device), Adaptation(read_pooled=(1,))).pooled
     torch.testing.assert_close(pooled[0], seen[0][:, 1:].mean(1))
     assert "(qkv): Linear((192, 64), torch.float32)" in repr(clip)
+
+
+@pytest.mark.parametrize("kind", ["inserted", "low_rank", "norms"])
+def test_a_bf16_tower_is_trained_through_in_fp32(mini, kind):
+    cpu, pixels = torch.device("cpu"), torch.randn(3, 3, 32, 32)
+    fast, exact = (load_backbone(mini, cpu, Precision(image=dtype)).image for dtype in (torch.bfloat16, torch.float32))
+    values = learned(3, 2, 64, device=cpu)
+    changes = {"inserted": Tokens(values), "low_rank": {1: LowRank(values, values.mT)}, "norms": {1: values[:2]}}
+    adaptation = Adaptation(**{kind: changes[kind]})
+    ours, theirs = (torch.autograd.grad(tower(pixels, adaptation).sin().sum(), values) for tower in (fast, exact))
+    torch.testing.assert_close(ours, theirs, atol=0, rtol=0)
+    with torch.no_grad():  # without gradients it is still bf16
+        assert 1e-4 < plain.gap(fast(pixels, adaptation), exact(pixels, adaptation)) < 0.1

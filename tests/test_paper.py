@@ -101,7 +101,7 @@ def test_vary_wins_over_the_config_file_which_may_not_set_the_protocols_keys(swe
 
 
 def test_a_dry_runs_time_counts_shared_features_once(cli, monkeypatch, tmp_path):
-    monkeypatch.setattr(estimate, "_speeds", lambda *how: estimate.Speeds(image=1.0, token=0.0))
+    monkeypatch.setattr(estimate, "_speeds", lambda *how: estimate.Speeds(image=1.0, token=0.0, tuned=2.0))
     monkeypatch.setattr(estimate, "LEAST_STEP", 0)
     rows = ["--trainers", "ATPCoOp", "CoOp", "MaPLe", "--datasets", "eurosat", "--seeds", 1]
     out = cli("sweep", *rows, "--dry-run", "-o", tmp_path)

@@ -84,6 +84,14 @@ class Adaptation:
         return not self.changed_blocks
 
     @property
+    def is_being_trained(self) -> bool:
+        """Whether gradients will flow back through the tower to one of its tensors."""
+        tensors = [tokens.values for tokens in (self.inserted, self.replaced) if tokens]
+        tensors += [factor for change in self.low_rank.values() for factor in (change.down, change.up)]
+        tensors += self.norms.values()
+        return torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)
+
+    @property
     def is_random(self) -> bool:
         return any(change.dropout for change in self.low_rank.values())
 

@@ -108,9 +108,20 @@ class Backbone:
             features = self.source.features if self.has_text else getattr(model, "head_hidden_size", model.num_features)
             return modules.LibraryImageTower(visual.to(self.device), features, dtype, why)
         if design.names == OPEN_CLIP_NAMES:
-            return vision.from_open_clip(self._on_device(under(state, "visual.")), design, size, dtype)
-        own = under(state, "visual.trunk.") if self.has_text else state
-        return vision.from_timm(self._on_device(own), design, size, dtype)
+            tower = vision.from_open_clip(self._on_device(under(state, "visual.")), design, size, dtype)
+        else:
+            own = under(state, "visual.trunk.") if self.has_text else state
+            tower = vision.from_timm(self._on_device(own), design, size, dtype)
+        if self.precision.trained_image != dtype:
+            tower.for_training = lambda: self._trained_image_tower
+        return tower
+
+    @cached_property
+    def _trained_image_tower(self) -> ImageTower:
+        """A second copy, loaded only for a method that trains through it."""
+        twin = Backbone(self.name, self.device, Precision(image=self.precision.trained_image))
+        require(twin.fingerprint == self.fingerprint, f"The weights of {self.name} changed while in use. Start again.")
+        return twin.image
 
     def _text_tower(self, design: Design | None, state: dict[str, Tensor], model: Any) -> TextTower:
         tokenizer, dtype = tokenizer_of(self.name), self.precision.text

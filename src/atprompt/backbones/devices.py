@@ -38,6 +38,11 @@ class Precision:
         return cls(image=_fastest_cpu_float())
 
     @property
+    def trained_image(self) -> torch.dtype:
+        """For gradients through the image tower. In bf16 they err four times as much as in fp16."""
+        return torch.float32 if self.image == torch.bfloat16 else self.image
+
+    @property
     def needs_loss_scale(self) -> bool:
         """Whether gradients pass through fp16, in which small ones vanish."""
         return torch.float16 in (self.text, self.image)

@@ -66,6 +66,7 @@ class VisionTransformer(ImageTower):
     """Its feature is the class token, projected if there is a `projection`, or else the output of `pool`."""
 
     projection: Tensor | None
+    for_training: Callable[[], ImageTower] | None = None  # gives the tower that carries gradients, if this one does not
 
     def __init__(
         self,
@@ -92,6 +93,8 @@ class VisionTransformer(ImageTower):
 
     def read(self, pixels: Tensor, adaptation: Adaptation = FROZEN) -> Reading:
         self.check(adaptation)
+        if self.for_training and adaptation.is_being_trained:
+            return self.for_training().read(pixels, adaptation)
         if self.transformer.dtype == torch.int8:  # so that neither scales nor rounding depend on the other images
             return Reading.joined([self._read(image, adaptation) for image in pixels.split(1)])
         return self._read(pixels, adaptation)

@@ -27,10 +27,11 @@ NAME_TOKENS, PROMPT_TOKENS = 4, 6  # that each class adds to packed text, and th
 
 @dataclass(frozen=True)
 class Speeds:
-    """Seconds for one forward pass of a backbone on this machine."""
+    """Seconds for a backbone's passes on this machine."""
 
-    image: float
-    token: float
+    image: float  # forward
+    token: float  # forward
+    tuned: float  # an image, forward and backward
 
 
 class Estimate:
@@ -63,7 +64,7 @@ class Estimate:
             teaching = (
                 0 if settings["TRAINER.PROMPTKD.TEACHER"] else settings["TRAINER.PROMPTKD.TEACHER_EPOCHS"] * images
             )
-            return seconds + (3 * teaching + pooled) * taught.image + 2 * pooled * speeds.image
+            return seconds + (teaching + pooled) * taught.image + teaching * taught.tuned + pooled * speeds.tuned
         if not trainer.takes_steps:
             return seconds + self._new_views(settings, images, trainer.__name__, shots, settings["SEED"]) * speeds.image
         return seconds + self._training(settings, speeds, views, batch, classes)
@@ -81,7 +82,7 @@ class Estimate:
         method = TRAINERS[settings["TRAINER.NAME"]].method
         text = 2 * _text_tokens(classes) * speeds.token * (batch if method.conditional else 1)
         if method.prompts_images:
-            return views / batch * max(text + 2 * batch * speeds.image, LEAST_STEP)
+            return views / batch * max(text + batch * speeds.tuned, LEAST_STEP)
         crops = (settings["SEED"], settings["DATASET.NUM_SHOTS"], *settings["INPUT.RRCROP_SCALE"])
         return views / batch * max(text, LEAST_STEP) + self._new_views(settings, views, *crops) * speeds.image
 
@@ -107,8 +108,9 @@ def _speeds(backbone: str, precision: str, use_cuda: bool) -> Speeds | None:
     device = pick_device(use_cuda)
     types, text = Precision.named(precision, device), source.text_config
     patches = (source.preprocess.size // vision["patch_size"]) ** 2 + 1
-    image = patches * _operations(vision["layers"], vision["width"]) / _rate(device, types.image)
-    return Speeds(image, _operations(text["layers"], text["width"]) / _rate(device, types.text))
+    image = patches * _operations(vision["layers"], vision["width"])
+    token = _operations(text["layers"], text["width"]) / _rate(device, types.text)
+    return Speeds(image / _rate(device, types.image), token, 2 * image / _rate(device, types.trained_image))
 
 
 def _operations(layers: int, width: int) -> float:
