@@ -290,7 +290,8 @@ class PromptKD(Trainer):
         with progress("Fitting the projector", sum(map(len, chunks)), unit="view") as bar:
             for views in chunks:
                 batch = self.inputs(views)
-                student += map(self.model.unprojected, batch["images"].split(self.clip.batch))
+                parts = batch["images"].split(self.clip.batch)
+                student.append(torch.cat([self.model.unprojected(part) for part in parts]))
                 teacher.append(batch["teacher"])
                 bar.update(len(views))
         self.model.projector.fit(torch.cat(student), torch.cat(teacher))

@@ -1,5 +1,7 @@
 """PromptKD's projector, and our closed-form start for it. The release starts it at random."""
 
+from typing import cast
+
 import torch
 from torch import Tensor, nn
 
@@ -34,7 +36,7 @@ class Projector(nn.Sequential):
         deviation = (inputs @ coefficients).std(0, correction=0) + TINY
         standardised = coefficients / deviation  # (student features, teacher features)
 
-        first, norm, _, last = self
+        first, norm, last = cast(tuple[nn.Linear, nn.BatchNorm1d, nn.Linear], (self[0], self[1], self[3]))
         first.weight.copy_(standardised.T)
         first.bias.copy_(-input_mean @ standardised)
         norm.reset_parameters()
