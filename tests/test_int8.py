@@ -95,7 +95,7 @@ def test_gpus_and_processors_without_vnni_are_refused(monkeypatch):
 
 
 @needs_vnni
-def test_a_fitted_model_predicts_and_exports_in_int8(mini, teacher, tmp_path):
+def test_a_fitted_model_predicts_and_exports_in_int8(cli, mini, teacher, tmp_path):
     runtime, onnx = pytest.importorskip("onnxruntime"), pytest.importorskip("onnx")
     photos, model = write_classes(tmp_path / "photos", NAMES[:3], 4), tmp_path / "model"
     atprompt.fit(photos, backbone=mini, settings={"TRAINER.BLEND.TOWERS": [teacher]}, output=model)
@@ -105,7 +105,8 @@ def test_a_fitted_model_predicts_and_exports_in_int8(mini, teacher, tmp_path):
 
     with pytest.raises(UserError, match="int8=True"):
         export_onnx(atprompt.load(model, "int8"), tmp_path / "m.onnx")
-    export_onnx(atprompt.load(model, "fp32"), tmp_path / "m.onnx", int8=True)
+    cli("export", model, "-o", tmp_path / "w.safetensors", "--precision", "int8", fails="Export ONNX")
+    cli("export", model, "-o", tmp_path / "m.onnx", "--precision", "int8")
     operators = [node.op_type for node in onnx.load(tmp_path / "m.onnx").graph.node]
     assert operators.count("MatMulNBits") == 2 * (1 + 3 * 4)  # each tower's patches and blocks, and no head
     session = runtime.InferenceSession(tmp_path / "m.onnx")

@@ -240,15 +240,18 @@ def export_arguments(parser: ArgumentParser) -> None:
         metavar="FILE",
         help="NAME.safetensors for class weights, or NAME.onnx",
     )
+    parser.add_argument("--precision", choices=["fp32", "int8"], default="fp32", help="of an ONNX network's towers")
 
 
 def export(args: Namespace) -> None:
     from atprompt.classifier.export import export_onnx, export_weights
     from atprompt.classifier.loading import load
 
-    writers = {".safetensors": export_weights, ".onnx": export_onnx}
-    require(args.output.suffix in writers, "End the output's name in .safetensors for class weights, or in .onnx.")
+    suffix, int8 = args.output.suffix, args.precision == "int8"
+    require(suffix in (".safetensors", ".onnx"), "End the output's name in .safetensors for class weights, or .onnx.")
+    require(suffix == ".onnx" or not int8, "Class weights hold no tower for int8. Export ONNX, or leave int8 out.")
     require(not args.output.exists(), f"{args.output} exists. Choose another name, or remove it.")
     classifier = load(args.model, "fp32", device="cpu", backbone=args.backbone)
-    gap = writers[args.output.suffix](classifier, args.output, _classes(args, classifier.classes))
+    given = (classifier, args.output, _classes(args, classifier.classes))
+    gap = export_onnx(*given, int8=int8) if suffix == ".onnx" else export_weights(*given)
     print(f"Wrote {args.output}. Its logits are within {gap:.1e} of predict's.")
