@@ -76,13 +76,16 @@ def cell(key, value):
     return f"{value:,.{decimals}f}" + "×" * key.endswith("ratio")
 
 
+def markdown(header, body):
+    return "\n".join(f"| {' | '.join(line)} |" for line in [header, ["---"] * len(header), *body])
+
+
 def table(rows):
     columns = next(columns for key, columns in COLUMNS.items() if key in rows[0])
     rows = list(map(with_ratios, rows))
     keys = [key for key in columns if any(key in row for row in rows)]
     body = [[cell(key, row.get(key)) for key in keys] for row in rows]
-    lines = [[columns[key] for key in keys], ["---"] * len(keys), *body]
-    return "\n".join(f"| {' | '.join(line)} |" for line in lines)
+    return markdown([columns[key] for key in keys], body)
 
 
 def filled(page):

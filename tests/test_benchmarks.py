@@ -9,6 +9,7 @@ from unittest import mock
 
 import plain
 import pytest
+from fitted import write_classes
 
 FOLDER = Path(__file__).parents[1] / "benchmarks"
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the benchmarks read Linux's /proc")
@@ -72,7 +73,22 @@ def test_a_commands_memory_is_read_and_its_failure_stops_the_run(benchmark):
         run([sys.executable, "-c", "raise SystemExit(1)"], {})
 
 
-def test_the_published_tables_are_the_recorded_results(benchmark):
-    publish = benchmark("publish")
+def test_the_classifiers_accuracy_is_measured(benchmark, mini, teacher, monkeypatch, tmp_path):
+    accuracy, tasks = benchmark("classifier_accuracy"), []
+    monkeypatch.setattr("atprompt.classifier.plan.DEFAULT_TOWERS", (mini, teacher))
+    monkeypatch.setattr(accuracy, "PEER", teacher)
+    monkeypatch.setattr(accuracy, "DRAWS", {4: [2]})
+    for name, first in [("a", 0), ("b", 20)]:
+        write_classes(tmp_path / name / "train", ["cat", "dog"], 5, first)
+        write_classes(tmp_path / name / "test", ["cat", "dog"], 3, first + 10)
+        tasks += ["--task", name, str(tmp_path / name), ""]
+    accuracy.main([*tasks, "-o", str(tmp_path / "rows.json")])
+    rows = json.loads((tmp_path / "rows.json").read_text())["rows"]
+    assert [row["task"] for row in rows] == ["a", "b"] and all(row["fit"] > 50 and "estimate" in row for row in rows)
+
+
+@pytest.mark.parametrize("script", ["publish", "publish_accuracy"])
+def test_the_published_tables_are_the_recorded_results(benchmark, script):
+    publish = benchmark(script)
     page = publish.PAGE.read_text(encoding="utf-8")
-    assert "<!-- measured:" in page and publish.filled(page) == page
+    assert "<!-- end -->" in page and publish.filled(page) == page

@@ -1,0 +1,64 @@
+"""Write the classifier's tables and chart in docs/results.md from benchmarks/results/classifier.json."""
+
+import re
+
+import pandas as pd
+from publish import HERE, markdown, recorded
+
+from atprompt import charts
+
+PAGE = HERE.parent / "docs/results.md"
+CONTENDERS = ["fit", "logistic on SigLIP 2", "logistic on DINOv2-B"]
+TRUST = {
+    "calibration error": "Calibration error, points",
+    "others unknown": "Other tasks' images marked unknown, %",
+    "own unknown": "Its own test images marked unknown, %",
+    "interval holds": "Fits whose interval holds the test accuracy, %",
+    "gain, pile whole": "Gain from a pile of all test images, points",
+    "gain, pile unbalanced": "From an unbalanced pile",
+    "gain, pile lacking classes": "From a pile of a third of the classes",
+    "gain, pile with junk": "From a pile with other tasks' images",
+}
+
+
+def by_task():
+    """Each figure's mean over the draws, for each number of shots and task."""
+    return pd.DataFrame(recorded("classifier")["rows"]).groupby(["shots", "task"], sort=False).mean()
+
+
+def cells(values):
+    return ["–" if pd.isna(value) else f"{value:.1f}" for value in values]
+
+
+def accuracy_table():
+    means = by_task()
+    rows = [(0, "zero-shot", means.loc[1]["zero-shot"])]
+    rows += [(shots, name, means.loc[shots][name]) for shots in means.index.unique("shots") for name in CONTENDERS]
+    lines = [[str(shots), name, *cells([*tasks, tasks.mean()])] for shots, name, tasks in rows]
+    return markdown(["Shots", "Classifier", *means.index.unique("task"), "Mean"], lines)
+
+
+def trust_table():
+    means = by_task().groupby("shots").mean()
+    return markdown(["Shots", *map(str, means.index)], [[title, *cells(means[key])] for key, title in TRUST.items()])
+
+
+def filled(page):
+    """With a table after each `<!-- classifier: NAME -->`."""
+    tables = {"accuracy": accuracy_table, "trust": trust_table}
+    marked = r"(<!-- classifier: (\w+) -->\n).*?(<!-- end -->)"
+    return re.sub(marked, lambda found: f"{found[1]}{tables[found[2]]()}\n{found[3]}", page, flags=re.DOTALL)
+
+
+def chart():
+    errors = 100 - by_task().groupby("shots").mean()[CONTENDERS].rename(columns={"fit": "atprompt fit"})
+    with charts.figure(PAGE.parent / "img/errors.png", size=(6.5, 3)) as (axes,):
+        errors.plot.bar(ax=axes, rot=0, width=0.8, color=["#e6550d", "#969696", "#cccccc"])
+        for bars in axes.containers:
+            axes.bar_label(bars, fmt="%.1f", fontsize=9)
+        axes.set(xlabel="Training images a class", ylabel="Test errors, %", title="Mean of six real tasks")
+
+
+if __name__ == "__main__":
+    PAGE.write_text(filled(PAGE.read_text(encoding="utf-8")), encoding="utf-8")
+    chart()
