@@ -24,7 +24,7 @@ from atprompt.backbones import sources
 from atprompt.backbones.backbone import Backbone, load_backbone
 from atprompt.config.options import Option
 from atprompt.console import progress, say
-from atprompt.data.class_names import some
+from atprompt.data.class_names import match_names, some
 from atprompt.data.copies import copy_groups, survey
 from atprompt.data.items import Item
 from atprompt.engine.feed import Feed
@@ -38,7 +38,7 @@ from atprompt.images.loaded import Loaded
 from atprompt.images.reading import UnreadableImage, refuse_unreadable
 from atprompt.images.views import Views
 from atprompt.prompts.layout import Layout, Text
-from atprompt.prompts.names import check_readable, find_classes, stored_template_features
+from atprompt.prompts.names import check_readable, stored_template_features
 from atprompt.runs.state import State
 
 ROWS_AT_ONCE = 2048
@@ -153,7 +153,7 @@ class RidgeHead(Method):
         return lambda images: self.logits(self.plain_features(images), text)
 
     def scorer(self, classes: Sequence[str]) -> Scorer:
-        rows = find_classes(classes, self.classes)
+        rows = match_names(classes, self.classes)
         trained = [place for place, row in enumerate(rows) if row is not None]
         unseen = [place for place, row in enumerate(rows) if row is None]
         trained_rows = [row for row in rows if row is not None]
@@ -174,7 +174,7 @@ class RidgeHead(Method):
         return score
 
     def class_weights(self, classes: Sequence[str]) -> tuple[Tensor, Tensor]:
-        rows = [row for row in find_classes(classes, self.classes) if row is not None]
+        rows = [row for row in match_names(classes, self.classes) if row is not None]
         if not rows:
             weight = self.clip.scale * self.zero_shot_text(classes)
             return weight, weight.new_full((len(weight),), self.clip.bias)

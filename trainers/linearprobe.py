@@ -13,12 +13,12 @@ from yacs.config import CfgNode
 
 from atprompt.config.options import Option
 from atprompt.console import progress, say
+from atprompt.data.class_names import match_names
 from atprompt.engine.feed import Feed
 from atprompt.engine.method import PRECISION_KEYS, Method, Scorer
 from atprompt.engine.trainer import Trainer
 from atprompt.errors import UserError, require
 from atprompt.prompts.layout import Layout
-from atprompt.prompts.names import find_classes
 
 EXPONENTS = [6, 4, 2, 0, -2, -4, -6]  # of ten, for the first values of C that are tried
 BISECTIONS = 8
@@ -83,7 +83,7 @@ class Probe(Method):
         self.bias = nn.Parameter(torch.zeros(len(self.classes)))
 
     def scorer(self, classes: Sequence[str]) -> Scorer:
-        rows = find_classes(classes, self.classes)
+        rows = match_names(classes, self.classes)
         if None in rows:
             raise UserError(
                 f"A linear probe reads no class names, so it cannot score {classes[rows.index(None)]!r}, which it was "
