@@ -47,13 +47,29 @@ def test_every_form_of_an_image_gives_the_files_logits(model, photos):
 
 
 def test_frames_that_share_a_buffer_stay_distinct(model):
-    def camera(frame=np.empty((36, 40, 3), np.uint8)):  # noqa: B008
-        for image in IMAGES:
+    def camera(images, frame):
+        for image in images:
             frame[:] = image
             yield frame
 
     classifier = atprompt.load(model)
-    assert torch.equal(classifier.logits(camera()), classifier.logits(IMAGES))
+    assert torch.equal(classifier.logits(camera(IMAGES, np.empty((36, 40, 3), np.uint8))), classifier.logits(IMAGES))
+    greys = [image.convert("L") for image in IMAGES]
+    sharing = map(Image.fromarray, camera(greys, np.empty((36, 40), np.uint8)))  # PIL does not copy greyscale
+    assert torch.equal(classifier.logits(sharing), classifier.logits(greys))
+
+
+def test_pil_images_may_be_closed_once_yielded_and_a_damaged_one_is_skipped(model, photos):
+    files = sorted(photos.glob("=cmd/*"))[:2]
+
+    def opening():
+        for file in [io.BytesIO(files[0].read_bytes()[:-100]), *files]:
+            with Image.open(file) as image:
+                yield image
+
+    classifier, skipped = atprompt.load(model), []
+    probabilities = [each.probabilities for each in classifier.stream(opening(), skipped=skipped)]
+    assert probabilities == [each.probabilities for each in classifier.predict(files)] and len(skipped) == 1
 
 
 @given(st.integers(5, 9), st.integers(5, 9), st.sampled_from([1, 3, 4]), st.booleans(), st.booleans())

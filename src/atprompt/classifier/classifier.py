@@ -32,7 +32,7 @@ from atprompt.engine.resolve import BACKBONE
 from atprompt.errors import require
 from atprompt.formats import printable
 from atprompt.images.in_memory import each_image, snapshot
-from atprompt.images.reading import PhotoReader, UnreadableImage, refuse_unreadable
+from atprompt.images.reading import ImageLike, PhotoReader, UnreadableImage, refuse_unreadable
 from atprompt.images.views import ImageSet
 from atprompt.runs.checkpoint import Checkpoint
 from atprompt.runs.folder import RunFolder
@@ -155,7 +155,7 @@ class Classifier:
     def _encoded(self, images: Images, skipped: list[UnreadableImage] | None = None) -> Iterator[Encoded]:
         """A batch at a time. Given `skipped`, unreadable images go there."""
         clip = self.model.clip
-        remaining = ((image, snapshot(image)) for image in expand(each_image(images)))
+        remaining = _snapshots(images, skipped)
         while batch := list(islice(remaining, CHUNK * clip.batch)):
             given, sources = zip(*batch)
             failed: dict[int, UnreadableImage] = {}
@@ -290,6 +290,17 @@ class Classifier:
         file = path if path.suffix == ".safetensors" else RunFolder(path).model
         require(overwrite or not file.exists(), f"{path} already holds a model. Choose another, or set overwrite=True.")
         self.checkpoint.save(file)
+
+
+def _snapshots(images: Images, skipped: list[UnreadableImage] | None) -> Iterator[tuple[Any, ImageLike]]:
+    """Each image as it was given, and in a form that can wait for the rest of its batch."""
+    for image in expand(each_image(images)):
+        try:
+            yield image, snapshot(image)
+        except UnreadableImage as error:
+            if skipped is None:
+                raise
+            skipped.append(error)
 
 
 def _by_name(names: list[str], indices: list[int], chances: list[float]) -> dict[str, float]:

@@ -9,7 +9,7 @@ from PIL import Image
 from torch import Tensor
 
 from atprompt.errors import UserError, require
-from atprompt.images.reading import ImageLike
+from atprompt.images.reading import ImageLike, named_errors
 
 FORMS = "An image is a path, a PIL image, an array, a tensor, bytes or an open file"
 CHANNELS = (1, 3, 4)
@@ -44,7 +44,8 @@ def snapshot(image: Any) -> ImageLike:
     if is_path(image):
         return image
     if isinstance(image, Image.Image):
-        return image.copy() if getattr(image, "is_animated", False) else image
+        with named_errors(image):
+            return image.copy()
     if isinstance(image, bytes | bytearray | memoryview):
         return bytes(image)
     if hasattr(image, "read"):
