@@ -185,6 +185,13 @@ def test_a_tag_of_the_wrong_type_does_not_stop_a_photo_from_turning(tmp_path):
     assert read_photo(tmp_path / "phone.jpg").size == (20, 40)
 
 
+@pytest.mark.parametrize("ending", ["jpg", "png", "webp"])
+@pytest.mark.parametrize("exif", [b"Exif\0\0no TIFF header", b"Exif\0\0MM\0*\0"], ids=["garbled", "cut short"])
+def test_damaged_metadata_does_not_stop_a_photo_from_being_read(tmp_path, ending, exif):
+    picture(0, 0).save(file := tmp_path / f"edited.{ending}", exif=exif, dpi=(72, 72))
+    assert np.array_equal(read_photo(file), read_plain(file))
+
+
 def test_heic(tmp_path):
     pillow_heif.from_pillow(Image.new("RGB", (64, 48), (200, 40, 90))).save(tmp_path / "IMG_1.HEIC", quality=95)
     assert np.abs(decode(tmp_path / "IMG_1.HEIC", read_photo) - [200, 40, 90]).max() < 6

@@ -4,6 +4,7 @@ import io
 import math
 import os
 import re
+import struct
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
@@ -119,7 +120,7 @@ class PhotoReader:
             if size != stored.size and stored is not source:
                 stored.draft(None, size)  # a JPEG then decodes at a half, a quarter or an eighth
             stored.load()  # a TIFF turns itself upright here, and forgets its orientation
-            turn = UPRIGHT.get(stored.getexif().get(ExifTags.Base.Orientation, 1))
+            turn = _upright_turn(stored)
             image = self._colours(stored).resize(size, Image.Resampling.BICUBIC, reducing_gap=3)
             return image if turn is None else image.transpose(turn)
 
@@ -140,6 +141,13 @@ class PhotoReader:
         if image.has_transparency_data:
             image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
         return image if image.mode == "RGB" else image.convert("RGB")
+
+
+def _upright_turn(image: Image.Image) -> Image.Transpose | None:
+    try:
+        return UPRIGHT.get(image.getexif().get(ExifTags.Base.Orientation, 1))
+    except (SyntaxError, struct.error):  # damaged metadata, which viewers pass over too
+        return None
 
 
 def is_deep(image: Image.Image) -> bool:
