@@ -2,6 +2,7 @@
 
 import csv
 import json
+from pathlib import Path
 
 import pandas as pd
 import pytest
@@ -161,3 +162,17 @@ def test_class_names_for_numbers(read):
     ]:
         with pytest.raises(UserError, match=message):
             named(*labels, ["a", "b", "c"])
+
+
+@pytest.mark.parametrize("cell", ["{}/1.jpg", "1.jpg", "/elsewhere/images/{}/1.jpg"])
+def test_the_work_for_a_row_does_not_grow_with_its_namesakes(tmp_path, monkeypatch, cell):
+    names = [f"clip{number:03}" for number in range(100)]
+    for name in names:
+        (tmp_path / "images" / name).mkdir(parents=True)
+        (tmp_path / "images" / name / "1.jpg").touch()
+    (tmp_path / "list.csv").write_text("".join(f"{cell.format(name)},{name}\n" for name in names))
+    parsed = []
+    monkeypatch.setattr("atprompt.data.finding.Path", lambda path: parsed.append(path) or Path(path))
+    items = read_labelled(tmp_path / "list.csv").splits.train
+    assert pairs(items, tmp_path) == [(f"images/{name}/1.jpg", name) for name in names]
+    assert len(parsed) < 10 * len(names)
