@@ -159,7 +159,8 @@ def test_a_table_alone_finds_its_own_split_and_no_namesake(make):
     root = make(FLAT + ";test/2.jpg", {"train.csv": "id,label\n1,cat\n2,dog"})
     data = read_labelled(root / "train.csv")
     assert [item.impath for item in data.splits.train] == [str(root / "train/1.jpg"), str(root / "train/2.jpg")]
-    assert len(data.unlabelled) == 2 and data.title == f"{root.name}/train"
+    assert not data.unlabelled and data.title == f"{root.name}/train"
+    assert data.summary()[2] == "Skipped: 2 with no label in the table (test/1.jpg, test/2.jpg)"
     (root / "train/2.jpg").unlink()
     with pytest.raises(UserError, match="line 3: the image '2' is not in"):
         read_labelled(root / "train.csv")

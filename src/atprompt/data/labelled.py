@@ -96,7 +96,7 @@ def read_labelled(path: Path, options: ReadOptions | None = None, known: Collect
     """
     path, options = Path(os.path.abspath(path.expanduser())), options or ReadOptions()
     require(path.exists(), f"{path} does not exist. {FORMS}")
-    reading, skipped = from_folder(path, options, known) if path.is_dir() else (from_table(path, options), {})
+    reading, skipped = from_folder(path, options, known) if path.is_dir() else from_table(path, options)
     return from_reading(path, reading, options, skipped)
 
 

@@ -22,17 +22,21 @@ MOST_TABLES = 12  # in one folder; more than that are annotations of one image e
 NOT_LABELS = re.compile(r"submission|prediction", re.IGNORECASE)  # in the name of a table
 PART = re.compile(r"(?<![a-z])(image|img|part|batch|fold|data|chunk)s?(?![a-z])", re.IGNORECASE)  # as in images_2
 NOT_LISTED, BESIDE, UNUSED = "not in the table", "beside the splits", "not used as a table of labels"
+NO_LABEL = "with no label in the table"
 
 
-def from_table(path: Path, options: ReadOptions) -> Reading:
-    """The rows of one table, and the images that it leaves without labels in a test folder beside it."""
+def from_table(path: Path, options: ReadOptions) -> tuple[Reading, Skipped]:
+    """The rows of one table, and the images that it leaves out in a test folder beside it.
+
+    Those are not self-trained on, since the model may well be evaluated on them next.
+    """
     finder = _finder(path, options, None)
     found = read_rows(read_table(path), options, finder, split_in(path.stem))
     require(found.columns.labels, f"{path} has no column of labels. Add one, or choose it with --label-column.")
     listed = {row.path for row in found.rows}
     beside = [path.parent / name for name in visible(path.parent) if _is_test_folder(path.parent / name)]
-    unlisted = [Row(image, "", TEST) for folder in beside for image in images_in(folder) if image not in listed]
-    return Reading(found.rows + unlisted, f"{path.name} ({found.columns_used})")
+    unlisted = [image for folder in beside for image in images_in(folder) if image not in listed]
+    return Reading(found.rows, f"{path.name} ({found.columns_used})"), {NO_LABEL: unlisted} if unlisted else {}
 
 
 def from_folder(path: Path, options: ReadOptions, known: Collection[str]) -> tuple[Reading, Skipped]:
