@@ -58,6 +58,11 @@ def test_a_split_without_labels_is_kept_apart(make, unlabelled):
     assert f"1 image with no label ({unlabelled})" in data.summary()[2]
 
 
+def test_a_folder_called_unlabelled_is_no_class(make):
+    data = read_labelled(root := make("cat/1.jpg;dog/1.jpg;Unlabeled/1.jpg"))
+    assert data.classes == ["cat", "dog"] and data.unlabelled == [str(root / "Unlabeled/1.jpg")]
+
+
 @pytest.mark.parametrize(
     ("images", "message"),
     [

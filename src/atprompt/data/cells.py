@@ -8,7 +8,7 @@ from atprompt.data.columns import TRUTH, Columns, find_columns, flagged_split
 from atprompt.data.finding import ImageFinder
 from atprompt.data.folders import SUFFIXES
 from atprompt.data.rows import ReadOptions, Row
-from atprompt.data.split_names import TEST, TRAIN, UNLABELLED, split_in
+from atprompt.data.split_names import NO_LABEL_NAMES, TEST, TRAIN, split_in
 from atprompt.data.tables import Line, Table
 from atprompt.errors import UserError, require
 
@@ -88,7 +88,7 @@ def _label(table: Table, columns: Columns, line: Line) -> str:
     marked = [columns.header[column] for column in columns.labels if TRUTH.get(line.cell(column).lower())]
     if len(marked) > 1:
         raise _several_labels(table, line, marked, "Keep one, or choose a single column with --label-column.")
-    return clean_name(marked[0]) if marked and marked[0].lower() not in ("unlabeled", UNLABELLED) else ""
+    return clean_name(marked[0]) if marked and marked[0].lower() not in NO_LABEL_NAMES else ""
 
 
 def _split(table: Table, columns: Columns, line: Line) -> str | None:

@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterator
 from atprompt.data.class_names import clean_name, name_key, some
 from atprompt.data.folders import Folder
 from atprompt.data.rows import Reading, Row
-from atprompt.data.split_names import TRAIN, UNLABELLED, parse_split, sibling_splits, split_in
+from atprompt.data.split_names import NO_LABEL_NAMES, TRAIN, UNLABELLED, parse_split, sibling_splits, split_in
 from atprompt.errors import UserError, require
 
 NO_CLASS = {"images", "image", "imgs", "img", "data", "unknown", "all"}  # what a split's only subfolder is often called
@@ -99,7 +99,9 @@ def _class_rows(parent: Folder, split: str | None) -> Iterator[Row]:
     _refuse_loose(parent, "class", "Put each image in a folder named after its class, or give a table of labels.")
     for folder in parent.folders:
         images, name = folder.all_images(), clean_name(folder.name)
-        if not images and split in (None, TRAIN):
+        if name.lower() in NO_LABEL_NAMES:
+            name = ""
+        elif not images and split in (None, TRAIN):
             others = [path for each in folder.walk() for paths in each.skipped.values() for path in paths]
             hint = f" that can be read, only files such as {others[0]}" if others else ""
             raise UserError(f"The class folder {folder.path} has no images{hint}. Add some, or remove it.")

@@ -7,11 +7,12 @@ from typing import NamedTuple
 
 TRAIN, VAL, TEST = "train", "val", "test"
 UNLABELLED = "unlabelled"
+NO_LABEL_NAMES = ("unlabeled", "unlabelled")  # of a folder or a column beside those of the classes
 WORDS = {
     TRAIN: ["train", "training", "trainval", "trn"],
     VAL: ["val", "valid", "validation", "validate", "dev", "eval", "evaluation"],
     TEST: ["test", "testing", "holdout"],
-    UNLABELLED: ["pred", "predict", "prediction", "unlabeled", "unlabelled"],
+    UNLABELLED: ["pred", "predict", "prediction", *NO_LABEL_NAMES],
 }
 SPLIT_OF_WORD = {word + ending: split for split, words in WORDS.items() for word in words for ending in ("", "set")}
 FILLERS = {"set", "data", "dataset", "split", "image", "images", "img", "imgs", "labels", "dir", "folder"}
