@@ -8,6 +8,7 @@ import fitted
 import numpy as np
 import pandas as pd
 import plain
+import pyarrow
 import pytest
 import torch
 from fitted import IMAGES, picture, write_classes
@@ -115,6 +116,7 @@ def test_every_form_of_data_gives_the_folders_model(mini, tmp_path, monkeypatch)
         (zip(images, labels),),
         (ImageFolder(folder, ToTensor()),),
         (pd.DataFrame({"file": [file.relative_to(folder) for file in files], "label": labels}),),
+        (pyarrow.table({"file": list(map(str, files)), "label": labels}),),
         (pd.DataFrame({"image": images, "label": labels}),),
     ]
     expected = atprompt.fit(folder, backbone=mini, precision="fp32").logits(IMAGES)
@@ -145,11 +147,22 @@ def test_images_in_memory_are_named_by_place_and_keep_their_thumbnails(mini):
         (([IMAGES[0], b"junk"], ["a", "b"]), "given as image 1"),
         (({"a": IMAGES, "b": []},), "'b' has no images"),
         ((7,), "not int"),
+        ((IMAGES, 7), "one label for each image"),
+        (({"train": IMAGES[:2], "test": IMAGES[2:]},), "look like splits"),
     ],
 )
 def test_bad_data_is_refused(mini, arguments, why):
     with pytest.raises(atprompt.UserError, match=why):
         atprompt.fit(*arguments, backbone=mini)
+
+
+def test_names_may_be_arrays_and_a_column_an_integer(mini):
+    for names in (np.array(["red", "green"]), pd.Series(["green", "red"], index=[1, 0])):
+        classifier = atprompt.fit(IMAGES[:2], [0, 1], class_names=names, backbone=mini)
+        assert classifier.predict(IMAGES[0], iter(names))[0].label == "red"
+    assert atprompt.load(mini, classes=np.array(["cat", "dog"])).classes == ["cat", "dog"]
+    frame = pd.DataFrame({"image": IMAGES[2:], "colour": ["red", "green"], "view": ["top", "side"]})
+    assert classifier.evaluate(frame, label_column=2).labels == [1, 0]
 
 
 def test_a_pickle_holds_the_checkpoint_alone(photos, mini):

@@ -170,9 +170,10 @@ class Classifier:
     @torch.no_grad()
     def logits(self, images: Images, classes: Sequence[str] | None = None) -> Tensor:
         """An images × classes tensor, on the CPU."""
-        score = self.scorer(classes)
+        names = self.names(classes)
+        score = self.scorer(names)
         parts = [score(batch.rows).cpu() for batch in self._encoded(images)]
-        logits = torch.cat([torch.empty(0, len(self.names(classes))), *parts])
+        logits = torch.cat([torch.empty(0, len(names)), *parts])
         check_logits(logits)
         return logits
 
@@ -199,8 +200,8 @@ class Classifier:
             shortlist: If given, it is shown every prediction.
         """
         require(top_k > 0, f"top-k must be above 0, not {top_k}.")
-        names, score = self.names(classes), self.scorer(self.distinct_names(classes))
-        is_trained = self.trained_mask(classes)
+        names = self.names(classes)
+        score, is_trained = self.scorer(self.distinct_names(names)), self.trained_mask(names)
         for batch in self._encoded(images, skipped):
             logits = score(batch.rows).cpu()
             check_logits(logits)

@@ -14,7 +14,7 @@ import torch
 from atprompt import charts, ridge
 from atprompt.classifier import report
 from atprompt.engine.evaluation import Verdicts
-from atprompt.formats import Sheet
+from atprompt.formats import NONE, Sheet
 from atprompt.images.reading import PixelRange
 
 SHOWN_CLASSES = 40  # in a table or a picture; past that, the worst
@@ -209,7 +209,7 @@ class Evaluation:
         """Save the confusion matrix as a PNG."""
         classes, counts, shares = self.confusion()
         names, side = [charts.plain(name, 30) for name in classes], 4 + len(classes) / 4
-        with charts.figure(Path(path), size=(side, side)) as (axes,):
+        with charts.figure(Path(path).expanduser(), size=(side, side)) as (axes,):
             axes.imshow(shares, cmap="Blues", vmin=0, vmax=1)
             for row, column in zip(*counts.nonzero()):
                 colour = "white" if shares[row, column] > 0.6 else "black"
@@ -220,4 +220,4 @@ class Evaluation:
 
 
 def _percent(value: float | None) -> str:
-    return "–" if value is None else f"{value:.1f}"
+    return NONE if value is None else f"{value:.1f}"

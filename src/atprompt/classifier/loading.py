@@ -48,13 +48,15 @@ def load(
     Example:
         >>> load("ViT-B/32").predict("photos/", classes=["cat", "dog"])
     """
+    require(not isinstance(classes, str), f"`classes` takes a list of names, such as [{classes!r}].")
+    classes = None if classes is None else list(classes)
     chosen = omitted_settings(class_position, head_weight, teacher)
     chosen |= {BACKBONE: os.fspath(backbone)} if backbone else {}
     if _is_backbone(os.fspath(path)):
         require(not chosen and epoch is None, f"{path} is a backbone. It takes no options of a trained model.")
         return _zero_shot(os.fspath(path), classes or [], precision, resolve_device(device))
     checkpoint = models.open_checkpoint(Path(path).expanduser(), epoch, chosen | known_classes(classes))
-    if classes and list(classes) != checkpoint.classes:
+    if classes and classes != checkpoint.classes:
         raise UserError(f"{path} records its own classes. Pass other names to `predict` or `logits` instead.")
     for key, value in chosen.items():
         applies = key == BACKBONE or key in TRAINERS[checkpoint.trainer].own_options()
@@ -82,7 +84,6 @@ def _is_backbone(name: str) -> bool:
 
 
 def _zero_shot(backbone: str, classes: Sequence[str], precision: str, device: torch.device) -> Classifier:
-    require(not isinstance(classes, str), f"`classes` takes a list of names, such as [{classes!r}].")
     check_names(classes)
     settings = {"TRAINER.NAME": "ZeroshotCLIP", "DATASET.NAME": "ImageFolder", "TRAINER.COOP.PREC": precision}
     cfg = resolve(merge([settings, {BACKBONE: backbone, "SEED": 0}]))

@@ -15,6 +15,7 @@ from atprompt.data.folders import expand
 from atprompt.data.items import by_label
 from atprompt.data.labelled import LabelledImages, from_reading, read_labelled
 from atprompt.data.rows import Reading, ReadOptions, Row
+from atprompt.data.split_names import sibling_splits
 from atprompt.data.tables import table_of_frame
 from atprompt.errors import UserError, require
 from atprompt.images.in_memory import each_image, is_one_image, is_path, snapshot
@@ -142,6 +143,11 @@ def _from_pairs(pairs: Iterable[tuple[Any, Any]], staging: Staging, source: str)
 
 
 def _from_mapping(data: Mapping[Any, Any], staging: Staging) -> Reading:
+    keys = list(map(str, data))
+    require(
+        not keys or len(sibling_splits(keys)) < len(keys),
+        f"The dictionary's keys name classes, and {some(keys)} look like splits. Give a folder or a table with splits.",
+    )
     rows = []
     for label, images in data.items():
         name = _label_text(label)
@@ -157,6 +163,7 @@ def _from_mapping(data: Mapping[Any, Any], staging: Staging) -> Reading:
 
 def _from_frame(frame: Any, options: ReadOptions, staging: Staging) -> Reading:
     """Relative paths start from the working folder, unless `options` name another."""
+    frame = frame.to_pandas() if hasattr(frame, "to_pandas") else frame  # as the tables of Polars and Arrow have
     frame = frame.reset_index() if frame.index.name and frame.index.name not in frame.columns else frame.copy()
     for column in frame.columns:
         cells = frame[column].tolist()
@@ -169,7 +176,8 @@ def _from_frame(frame: Any, options: ReadOptions, staging: Staging) -> Reading:
 
 
 def _zipped(images: Any, labels: Iterable[Any]) -> Iterator[tuple[Any, Any]]:
-    require(not isinstance(labels, str | Mapping), "`labels` is a list with one label for each image.")
+    is_list = isinstance(labels, Iterable) and not isinstance(labels, str | Mapping)
+    require(is_list, "`labels` is a list with one label for each image.")
     is_grey_stack = getattr(images, "ndim", 0) == 3
     remaining = iter(images if is_grey_stack else each_image(images))
     labels, missing = list(each_image(labels) if hasattr(labels, "columns") else labels), object()

@@ -8,7 +8,7 @@ from typing import NamedTuple
 ClassNames = str | os.PathLike[str] | Sequence[str] | Mapping[int, str] | Mapping[str, str]
 
 
-@dataclass(frozen=True)
+@dataclass
 class ReadOptions:
     """What settles data that could be read in several ways. What is left empty is worked out from the data.
 
@@ -23,6 +23,14 @@ class ReadOptions:
     path_column: str = ""
     image_root: str = ""
     class_names: ClassNames = ""
+
+    def __post_init__(self) -> None:
+        """Python callers also give a column's number as an integer, and names as a pandas Series or an array."""
+        self.label_column, self.path_column = str(self.label_column), str(self.path_column)
+        if hasattr(self.class_names, "to_dict"):
+            self.class_names = self.class_names.to_dict()
+        elif hasattr(self.class_names, "tolist"):
+            self.class_names = self.class_names.tolist()
 
     @property
     def need_table(self) -> bool:
