@@ -2,6 +2,7 @@ import json
 import os
 import random
 import shutil
+from pathlib import Path
 
 import fitted
 import numpy as np
@@ -53,7 +54,10 @@ def test_the_fit_command(cli, photos, mini, tmp_path):
     cli("fit", photos, "-o", photos, fails="not an empty folder")
 
 
-def test_an_interrupted_fit_resumes_to_the_same_model(photos, mini, model, tmp_path, monkeypatch):
+@pytest.mark.parametrize("in_memory", [False, True])
+def test_an_interrupted_fit_resumes_to_the_same_model(photos, mini, model, tmp_path, monkeypatch, in_memory):
+    items = read_labelled(photos).splits.train
+    data = [(Path(item.impath).read_bytes(), item.classname) for item in items] if in_memory else photos
     epochs, run_epoch = [], Trainer.run_epoch
 
     def dying(self):
@@ -64,8 +68,8 @@ def test_an_interrupted_fit_resumes_to_the_same_model(photos, mini, model, tmp_p
 
     monkeypatch.setattr(Trainer, "run_epoch", dying)
     with pytest.raises(KeyboardInterrupt):
-        atprompt.fit(photos, backbone=mini, epochs=3, precision="fp32", output=tmp_path)
-    atprompt.fit(photos, backbone=mini, epochs=3, precision="fp32", output=tmp_path)
+        atprompt.fit(data, backbone=mini, epochs=3, precision="fp32", output=tmp_path)
+    atprompt.fit(data, backbone=mini, epochs=3, precision="fp32", output=tmp_path)
     assert epochs == [0, 1, 2, 1, 2]
     assert (tmp_path / "model.safetensors").read_bytes() == (model / "model.safetensors").read_bytes()
 

@@ -143,11 +143,14 @@ def _read(
 
 
 def _job_name(plan: Plan, labelled: LabelledImages) -> str:
-    """The same for the same settings and files, so that only such a call resumes."""
-    paths = [item.impath for split in labelled.splits for item in split] + labelled.unlabelled
-    versions = [os.path.exists(path) and os.stat(path).st_mtime_ns for path in paths]
-    job = [plan.settings, plan.search, labelled.splits, labelled.unlabelled, versions]
-    return xxhash.xxh3_64_hexdigest(ascii(job).encode())
+    """The same for the same settings and labelled images, so that only such a call resumes.
+
+    Paths do not count, since images in memory get new ones in every call.
+    """
+    found = survey(item.impath for split in labelled.splits for item in split)
+    images = [[(found[item.impath], item.classname) for item in split] for split in labelled.splits]
+    settings = [{**each, "DATASET.ROOT": ""} for each in (plan.settings, plan.search or {})]
+    return xxhash.xxh3_64_hexdigest(ascii([settings, images]).encode())
 
 
 def _train(plan: Plan, work: Path) -> tuple[Trainer, Classifier]:
