@@ -64,11 +64,14 @@ def test_the_model_of_fit_keeps_its_logits(stored):
 @pytest.mark.parametrize("trainer", TRAINERS)
 def test_a_finished_run_stays_finished(cli, stored, trainer):
     assert "finished already" in cli(*command(stored, trainer, "finished"))
-    config = stored / "finished" / trainer / "config.yaml"
-    if trainer == "ATPBlend":  # its head has changed, so this config can no longer repeat the run
-        cli("train", "--config-file", config, fails="TRAINER.BLEND.HEAD_WEIGHT")
-    else:
-        assert "finished already" in cli("train", "--config-file", config)
+    assert "finished already" in cli("train", "--config-file", stored / "finished" / trainer / "config.yaml")
+
+
+def test_atpblends_config_trains_again_unless_its_head_weight_was_chosen(cli, stored, tmp_path):
+    config, chosen = stored / "finished/ATPBlend/config.yaml", tmp_path / "chosen.yaml"
+    assert "Finish training" in cli("train", "--config-file", config, "--output-dir", tmp_path / "again")
+    chosen.write_text(config.read_text().replace("HEAD_WEIGHT: 0.5", "HEAD_WEIGHT: 0.2"))
+    cli("train", "--config-file", chosen, "--output-dir", tmp_path / "other", fails="chooses its own weight")
 
 
 @pytest.mark.parametrize("trainer", [name for name in TRAINERS if "Zeroshot" not in name])

@@ -8,7 +8,7 @@ from torch import Tensor
 from yacs.config import CfgNode
 
 from atprompt import ridge
-from atprompt.config.options import Option
+from atprompt.config.options import Option, never
 from atprompt.config.tree import is_auto
 from atprompt.console import progress
 from atprompt.engine import models
@@ -37,6 +37,9 @@ class PromptedRidgeHead(RidgeHead, GuidedContext):
             "MAX_BATCH": Option(-1, f"what large sets' batches grow to: {MAX_BATCH}, or a size that you set", above=0),
             "FOLDS": Option(
                 2, "further prompts, each trained without a share of the images in order to score it", above=1
+            ),
+            "HEAD_WEIGHT": Option(
+                0.5, "is in the config files of version 0.1", needs=never("since the head chooses its own weight")
             ),
         },
     }
