@@ -59,7 +59,8 @@ def fit(
     """Train a classifier on labelled images.
 
     Args:
-        data: A folder, a table's file, a DataFrame, {class: images}, a dataset of (image, label), or images.
+        data: A folder, a table's file, a list of folders and tables, a DataFrame, {class: images}, a dataset of
+            (image, label), or images.
         labels: For the last of those, a label for each image.
         unlabelled: A folder or images without labels, on which Blend and ATPBlend self-train.
         label_column, path_column, image_root: A table's columns, and the folder of its images.

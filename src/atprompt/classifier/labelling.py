@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from atprompt import ridge
+from atprompt.data.joining import TO_LABEL_HEADER
 from atprompt.errors import require
 from atprompt.formats import csv_line
 
@@ -49,7 +50,7 @@ class Shortlist:
 
     def write(self, path: Path) -> None:
         """A new CSV file of the chosen files, which `fit` reads once its column `label` is filled in."""
-        lines = [csv_line(["path", "label", "guess", "probability", "unknown"])]
+        lines = [csv_line(TO_LABEL_HEADER)]
         for each in self.chosen():
             probability = round(each.probabilities[each.label], 4)
             lines.append(csv_line([str(Path(each.image).absolute()), "", each.label, probability, each.unknown]))

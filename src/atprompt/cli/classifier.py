@@ -6,6 +6,7 @@ import os
 import sys
 from argparse import ArgumentParser, Namespace
 from collections.abc import Iterable, Sequence
+from itertools import takewhile
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -38,12 +39,20 @@ def _add_model(parser: ArgumentParser) -> None:
 
 
 def _add_data(parser: ArgumentParser) -> None:
-    parser.add_argument("data", help="a folder of labelled images, or a table: CSV, TSV, Excel, JSON Lines or Parquet")
+    parser.add_argument(
+        "data",
+        nargs="+",
+        help="a folder of labelled images, or a table: CSV, TSV, Excel, JSON Lines or Parquet; several are joined",
+    )
     add = parser.add_argument_group("data that could be read in several ways").add_argument
     add("--label-column", metavar="NAME", help="the header of a table's labels, or their column's number from 1")
     add("--path-column", metavar="NAME", help="the same for its image paths or ids")
     add("--image-root", metavar="DIR", help="the folder of its images (default: the table's own)")
     add("--class-names", metavar="FILE", help="names for labels that are numbers, one a line")
+
+
+def _one_or_many(sources: list[str]) -> str | list[str]:
+    return sources if len(sources) > 1 else sources[0]
 
 
 def _classes(args: Namespace, trained: Sequence[str] = ()) -> list[str] | None:
@@ -100,9 +109,13 @@ def fit(args: Namespace) -> None:
 
     keywords = inspect.signature(fitting.fit).parameters
     options = {name: value for name, value in vars(args).items() if value is not None and name in keywords}
+    first, *rest = args.data  # which also hold any pair whose key is mistyped
+    further = list(takewhile(lambda word: os.path.exists(word) or not word.isupper(), rest))
+    options["data"] = _one_or_many([first, *further])
+    settings = read_pairs([*rest[len(further) :], *args.pairs])
     if args.attributes:
         options["attributes"] = [word.strip() for words in args.attributes for word in words.split(",") if word.strip()]
-    classifier = fitting.fit(**options, settings=read_pairs(args.pairs), verbose=True)
+    classifier = fitting.fit(**options, settings=settings, verbose=True)
     if classifier.evaluation:
         print(f"{classifier.evaluation}\nReport: {Path(args.output, 'report.html')}")
     elif args.hold_out:
@@ -200,7 +213,11 @@ def predict(args: Namespace) -> int:
         )
     if shortlist and count:
         shortlist.write(args.to_label.expanduser())
-        print(f"The images most worth labelling are in {args.to_label}. Fill in its column 'label'.", file=sys.stderr)
+        print(
+            f"The images most worth labelling are in {args.to_label}. Fill in its column 'label', "
+            "and give it to fit after your other data.",
+            file=sys.stderr,
+        )
     return int(bool(skipped))
 
 
@@ -224,7 +241,8 @@ def evaluate(args: Namespace) -> None:
     check_replaceable(args.report.expanduser())
     classifier = load(args.model, args.precision, device=args.device, backbone=args.backbone)
     options = {name: getattr(args, name) or "" for name in ("label_column", "path_column", "image_root", "class_names")}
-    evaluation = classifier.evaluate(args.data, _classes(args, classifier.classes), **options, verbose=True)
+    classes = _classes(args, classifier.classes)
+    evaluation = classifier.evaluate(_one_or_many(args.data), classes, **options, verbose=True)
     print(evaluation, flush=True)
     evaluation.write_report(args.report)
     print(f"Report: {args.report}")

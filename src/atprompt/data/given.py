@@ -5,6 +5,7 @@ from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
+from unicodedata import normalize
 
 from PIL import Image, ImageOps
 
@@ -13,19 +14,19 @@ from atprompt.data.class_names import clean_name, is_number, some
 from atprompt.data.finding import ImageFinder
 from atprompt.data.folders import expand
 from atprompt.data.items import by_label
-from atprompt.data.labelled import LabelledImages, from_reading, read_labelled
+from atprompt.data.joining import read_joined
+from atprompt.data.labelled import GIVEN, LabelledImages, from_reading, read_labelled
 from atprompt.data.rows import Reading, ReadOptions, Row
 from atprompt.data.split_names import sibling_splits
-from atprompt.data.tables import table_of_frame
+from atprompt.data.tables import names_image, table_of_frame
 from atprompt.errors import UserError, require
 from atprompt.images.in_memory import each_image, is_one_image, is_path, snapshot
 from atprompt.images.reading import PhotoReader, UnreadableImage, is_deep, opened, register_heif
 
 FORMS = (
-    "The data is a folder, a table's file, a DataFrame, {class: images}, a dataset of (image, label), "
+    "The data is a folder, a table's file, a list of those, a DataFrame, {class: images}, a dataset of (image, label), "
     "or images with `labels`"
 )
-GIVEN = Path("the data")  # what messages call data that has no path
 
 
 class Staging:
@@ -75,7 +76,8 @@ def read_given(
     """As `read_labelled`, for any form of data.
 
     Args:
-        data: A folder or a table's file; a DataFrame; {class: images}; pairs of (image, label); or images.
+        data: A folder or a table's file, or a list of them; a DataFrame; {class: images}; pairs of (image, label);
+            or images.
         labels: For the last form, one for each image. None, NaN and "" mean that an image has none.
         options: What the user chose, where the data could be read in several ways.
         staging: Where images in memory go.
@@ -84,6 +86,8 @@ def read_given(
     if is_path(data):
         require(labels is None, f"{data} is one path, which has its own labels. With `labels`, give a list of images.")
         return read_labelled(Path(data), options, known)
+    if labels is None and _are_sources(data):
+        return read_joined(list(map(Path, data)), options, known)
     if labels is None and hasattr(data, "columns"):
         return from_reading(GIVEN, _from_frame(data, options, staging), options, {})
     require(not options.need_table, "label_column, path_column and image_root are for tables. Remove them.")
@@ -95,6 +99,12 @@ def read_given(
         reading = _from_pairs(_pairs_of(data), staging, "the dataset's labels")
         options = replace(options, class_names=options.class_names or _own_names(data, reading))
     return from_reading(GIVEN, reading, options, {})
+
+
+def _are_sources(data: Any) -> bool:
+    """Whether it is a list of folders and tables."""
+    is_list = isinstance(data, list | tuple) and len(data) > 0
+    return is_list and all(is_path(each) and not names_image(os.fspath(each)) for each in data)
 
 
 def with_pile(data: LabelledImages, pile: Any, staging: Staging) -> LabelledImages:
@@ -109,14 +119,20 @@ def with_pile(data: LabelledImages, pile: Any, staging: Staging) -> LabelledImag
             unreadable = [*data.skipped.get("unreadable", []), f"unlabelled image {place}"]
             data = replace(data, skipped=data.skipped | {"unreadable": unreadable})
     require(files, "There are no images among the unlabelled ones. Give a folder of images, or leave it out.")
-    groups = by_label(data.splits.train).values()
-    swallowed = [items[0].classname for items in groups if all(item.impath in files for item in items)]
-    require(
-        len(swallowed) in (0, len(groups)),
-        f"The unlabelled images are also read as the class {some(swallowed)}. Move them out of {data.path}.",
-    )
+    _refuse_pile_as_class(data, files)
     labelled = {item.impath for split in data.splits for item in split}
     return replace(data, unlabelled=sorted((files - labelled).union(data.unlabelled)))
+
+
+def _refuse_pile_as_class(data: LabelledImages, files: set[str]) -> None:
+    """A pile that lies among the class folders has been read as one of them. A table may give its images any label."""
+    groups = by_label(data.splits.train).values()
+    within = [items[0] for items in groups if all(item.impath in files for item in items)]
+    swallowed = [item.classname for item in within if item.classname in Path(normalize("NFC", item.impath)).parts]
+    require(
+        not swallowed or len(within) == len(groups),
+        f"The unlabelled images are also read as the class {some(swallowed)}. Move them out of {data.path}.",
+    )
 
 
 def _label_text(label: Any) -> str:

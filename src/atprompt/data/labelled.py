@@ -17,6 +17,7 @@ from atprompt.formats import printable
 from atprompt.images.reading import PixelRange
 
 FORMS = "Give a folder with one folder of images per class, or a table of paths and labels."
+GIVEN = Path("the data")  # what messages call data that has no one path
 GENERIC_NAMES = {"labels", "label", "metadata", "annotations", "data", "dataset", "images", "list", "index", "_classes"}
 
 
@@ -95,9 +96,14 @@ def read_labelled(path: Path, options: ReadOptions | None = None, known: Collect
         UserError: Where two readings are plausible, with the flag that settles it.
     """
     path, options = Path(os.path.abspath(path.expanduser())), options or ReadOptions()
-    require(path.exists(), f"{path} does not exist. {FORMS}")
-    reading, skipped = from_folder(path, options, known) if path.is_dir() else from_table(path, options)
+    reading, skipped = read_source(path, options, known)
     return from_reading(path, reading, options, skipped)
+
+
+def read_source(path: Path, options: ReadOptions, known: Collection[str]) -> tuple[Reading, Skipped]:
+    """The rows of the folder or table at an absolute path, and what they leave out."""
+    require(path.exists(), f"{path} does not exist. {FORMS}")
+    return from_folder(path, options, known) if path.is_dir() else from_table(path, options)
 
 
 def from_reading(path: Path, reading: Reading, options: ReadOptions, skipped: Skipped) -> LabelledImages:

@@ -108,6 +108,11 @@ def _add_splits(tree: Folder, found: dict[Path, TableRows], by_folders: list[Row
     return len(splits - {None}) > 1 and not any(row.split for row in by_folders)
 
 
+def holds_tables(path: Path) -> bool:
+    """Whether a folder has a table that may hold labels."""
+    return bool(_label_tables(scan(path)))
+
+
 def _label_tables(tree: Folder) -> list[Path]:
     """The tables that may hold labels: those down to one level below where the images branch."""
     deepest = len(unwrap(tree).path.parts) + 1
