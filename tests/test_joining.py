@@ -44,6 +44,7 @@ def test_the_loop_of_labelling_more(cli, mini):
     assert "which adds river: SeaLake, forest, river\nImages: 8 train, 4 unlabelled to self-train on." in out
 
     cli("predict", "model", "new", "--to-label", "second.csv")
+    assert "0-50" not in Path("second.csv").read_text()
     fill_in("second.csv", {"2-51": "River"})
     classifier = atprompt.fit(["photos", "first.csv", Path("second.csv")], backbone=mini)
     assert classifier.summary[1] == "Images: 9 train, 3 unlabelled to self-train on."

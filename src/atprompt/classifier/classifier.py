@@ -226,7 +226,7 @@ class Classifier:
         self, images: Images, classes: Sequence[str] | None = None, count: int = 100
     ) -> list[Prediction]:
         """The predictions of up to `count` images that are in doubt and unlike each other. Unknown ones come last."""
-        shortlist = Shortlist(count)
+        shortlist = Shortlist(count, self.training_digests)
         for _ in self.stream(images, classes, shortlist=shortlist):
             pass
         return shortlist.chosen()

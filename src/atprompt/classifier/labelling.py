@@ -1,7 +1,8 @@
 """Which images are most worth labelling next, among any number of them."""
 
+import os
 from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -10,6 +11,8 @@ from atprompt import ridge
 from atprompt.data.joining import TO_LABEL_HEADER
 from atprompt.errors import require
 from atprompt.formats import csv_line
+from atprompt.images.contents import file_digest
+from atprompt.images.in_memory import is_path
 
 if TYPE_CHECKING:
     from atprompt.classifier.classifier import Prediction
@@ -22,11 +25,14 @@ class Candidate(NamedTuple):
 
 
 class Shortlist:
-    """Is shown predictions, and keeps only the few thousand least certain. From those it chooses `count`."""
+    """Is shown predictions, and keeps only the few thousand least certain. From those it chooses `count`.
 
-    def __init__(self, count: int) -> None:
+    It never chooses a file among `labelled`, which are a classifier's `training_digests`.
+    """
+
+    def __init__(self, count: int, labelled: set[str] | None = None) -> None:
         require(0 < count <= ridge.CANDIDATES, f"Ask for 1 to {ridge.CANDIDATES:,} images to label, not {count:,}.")
-        self.count = count
+        self.count, self.labelled = count, labelled
         self.candidates: list[Candidate] = []
 
     def add(self, predictions: list["Prediction"], probabilities: Tensor, embeddings: Tensor) -> None:
@@ -41,12 +47,18 @@ class Shortlist:
 
     def chosen(self) -> list["Prediction"]:
         """The most worth labelling first."""
-        if not self.candidates:
+        candidates = [each for each in self.candidates if not self._is_labelled(each.prediction.image)]
+        if not candidates:
             return []
-        predictions, margins, embeddings = zip(*self.candidates)
+        predictions, margins, embeddings = zip(*candidates)
         unknown = torch.tensor([prediction.unknown for prediction in predictions])
         order = ridge.worth_labelling(torch.tensor(margins), unknown, torch.stack(embeddings), self.count)
         return [predictions[place] for place in order.tolist()]
+
+    def _is_labelled(self, image: Any) -> bool:
+        if not (self.labelled and is_path(image) and os.path.isfile(image)):
+            return False
+        return f"{file_digest(os.fspath(image)):016x}" in self.labelled
 
     def write(self, path: Path) -> None:
         """A new CSV file of the chosen files, which `fit` reads once its column `label` is filled in."""

@@ -188,11 +188,12 @@ def predict(args: Namespace) -> int:
     from atprompt.images.reading import UnreadableImage
 
     _check_predict(args)
-    shortlist = Shortlist(TO_LABEL if args.to_label_count is None else args.to_label_count) if args.to_label else None
     classifier = load(args.model, args.precision, device=args.device, backbone=args.backbone)
     names = classifier.names(_classes(args, classifier.classes))
     for remark in classifier.naming_remarks(names):
         print(remark, file=sys.stderr)
+    to_label = TO_LABEL if args.to_label_count is None else args.to_label_count
+    shortlist = Shortlist(to_label, classifier.training_digests) if args.to_label else None
     sorter = Sorter(args.sort_into.expanduser(), names, args.link) if args.sort_into else None
 
     skipped: list[UnreadableImage] = []
