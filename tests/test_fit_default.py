@@ -7,7 +7,9 @@ from pathlib import Path
 
 import fitted
 import pytest
+import timm
 from fitted import CLASSES, IMAGES, picture, write_classes
+from safetensors.torch import save_file
 from scipy.stats import binomtest
 
 import atprompt
@@ -155,3 +157,12 @@ def test_a_failed_overwrite_leaves_the_old_model_whole(cli, photos, tmp_path, mo
     cli("fit", photos, "--overwrite")
     assert [row["class"] for row in json.loads(Path("model/results.json").read_bytes())["per_class"]] == CLASSES
     assert set(Path("model").iterdir()) == before.keys()
+
+
+def test_a_template_is_refused_where_no_tower_reads_it(photos, tmp_path):
+    model = timm.create_model("test_vit")
+    config = {"architecture": "test_vit", "num_features": model.num_features, "pretrained_cfg": model.pretrained_cfg}
+    Path("config.json").write_text(json.dumps(config))
+    save_file(model.state_dict(), "model.safetensors")
+    with pytest.raises(atprompt.UserError, match="no text tower to read a template"):
+        atprompt.fit(photos, backbone=tmp_path, template="a scan of {}.")

@@ -160,6 +160,10 @@ def _train(plan: Plan, work: Path) -> tuple[Trainer, Classifier]:
     cfg = resolve(merge([settings]))
     downloads.announce([cfg.MODEL.BACKBONE.NAME, *cfg.TRAINER.BLEND.TOWERS])
     learner = plan.trainer(merge([settings]))
+    require(
+        learner.clip.has_text or "DATASET.TEMPLATE" not in settings,
+        f"{learner.clip.name} has no text tower to read a template. Leave out --template.",
+    )
     _check_images(learner)
     learner.check_task(eval_only=False)
     searched_on = []
