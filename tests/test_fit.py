@@ -13,6 +13,7 @@ from filelock import FileLock
 from fitted import CLASSES, IMAGES, picture, write_classes
 from miniatures import save
 from PIL import Image
+from safetensors import safe_open
 
 import atprompt
 from atprompt.data.labelled import read_labelled
@@ -167,3 +168,6 @@ def test_the_pixel_range_is_printed_and_kept_for_predict(cli, mini, tmp_path):
     classifier = atprompt.load(tmp_path / "model")
     assert classifier.read_image.pixel_range == pytest.approx((-30, -5), abs=0.1)
     assert [each.label for each in classifier.predict(tmp_path / "radar")] == ["calm"] * 6 + ["rough"] * 6
+    cli("export", tmp_path / "model", "-o", "weights.safetensors", "--classes", "sea", "ice")
+    with safe_open("weights.safetensors", "pt") as exported:
+        assert json.loads(exported.metadata()["pixel_range"]) == list(classifier.read_image.pixel_range)

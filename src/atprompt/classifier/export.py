@@ -57,6 +57,7 @@ def _description(classifier: Classifier, names: list[str]) -> dict[str, str]:
     how, backbone = classifier.model.preprocess, classifier.model.clip.name
     facts = {"classes": names, "backbone": backbone, "image_size": how.size, "mean": how.mean, "std": how.std}
     facts |= {"interpolation": how.interpolation, "resize": how.resize, "kept_share": how.kept_share}
+    facts |= {"pixel_range": classifier.checkpoint.pixel_range} if classifier.checkpoint.pixel_range else {}
     facts |= {"open_clip": [OPENAI[backbone], "openai"]} if backbone in OPENAI else {}
     return {key: json.dumps(value, ensure_ascii=False) for key, value in facts.items()}
 
