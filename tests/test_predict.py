@@ -10,6 +10,7 @@ from fitted import CLASSES, IMAGES, write_classes
 from sklearn.metrics import precision_score, recall_score
 
 import atprompt
+from atprompt.cli.classifier import _print_predictions
 
 photos, model = fitted.photos, fitted.model  # fixtures
 
@@ -87,3 +88,9 @@ def test_evaluate_takes_the_readers_flags(cli, model, tmp_path):
 def test_classes_that_differ_only_in_where_their_digits_part_keep_their_scores(mini, tmp_path, trainer):
     classifier = atprompt.fit(write_classes(tmp_path, ["1_11", "11_1"], 4), backbone=mini, trainer=trainer)
     torch.testing.assert_close(classifier.logits(IMAGES, classifier.classes[::-1]), classifier.logits(IMAGES).flip(1))
+
+
+def test_classes_of_one_name_shift_no_column(capsys):
+    _print_predictions([atprompt.Prediction("a.jpg", "missile", {"missile": 0.9, "tank": 0.1})], "csv", ranks=3)
+    (row,) = csv.DictReader(io.StringIO(capsys.readouterr().out))
+    assert (row["label_3"], row["unknown"]) == ("", "False")

@@ -142,7 +142,7 @@ def predict_arguments(parser: ArgumentParser) -> None:
     _add_device(parser, PRECISIONS)
 
 
-def _line(prediction: "Prediction", form: str) -> str:
+def _line(prediction: "Prediction", form: str, ranks: int) -> str:
     from atprompt.formats import csv_line, printable
 
     image, ranked = str(prediction.image), {name: round(chance, 6) for name, chance in prediction.probabilities.items()}
@@ -151,6 +151,7 @@ def _line(prediction: "Prediction", form: str) -> str:
         return json.dumps(record) + "\n"
     if form == "csv":
         cells = [cell for pair in ranked.items() for cell in pair]
+        cells += [""] * (2 * ranks - len(cells))  # classes of one name, as ImageNet has them, share a rank
         return csv_line([image.encode(errors="backslashreplace").decode(), *cells, prediction.unknown])
     likeliest = "".join(f"{chance:6.1%} {printable(name):24}  " for name, chance in ranked.items())
     return f"{'unknown ' if prediction.unknown else ''}{likeliest}{printable(image)}\n"
@@ -166,7 +167,7 @@ def _print_predictions(predictions: Iterable["Prediction"], form: str, ranks: in
             endings = ["", *(f"_{rank}" for rank in range(2, ranks + 1))]
             columns = [column + ending for ending in endings for column in ("label", "probability")]
             sys.stdout.write(csv_line(["image", *columns, "unknown"]))
-        sys.stdout.write(_line(prediction, form))
+        sys.stdout.write(_line(prediction, form, ranks))
     return count
 
 
