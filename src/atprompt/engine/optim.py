@@ -70,7 +70,9 @@ class Optimizer:
             Group(parameters, rate, torch.tensor(rate, device=device)) for rate, parameters in by_rate.items()
         ]
         # All that resuming restores. The update rules add their own, by group, kind and parameter.
-        counters = {"scale": float(loss_scale or 1), "good in a row": 0.0, "skipped": 0.0}
+        counters = {"skipped": 0.0}
+        if loss_scale is not None:  # or a run that moves from a CPU to a GPU would resume with the CPU's
+            counters |= {"scale": float(loss_scale), "good in a row": 0.0}
         self.state = {name: torch.tensor(value, device=device) for name, value in counters.items()}
 
     @property
@@ -92,6 +94,8 @@ class Optimizer:
         scaled = loss * self.state["scale"] if self.scales_loss else loss
         gradients = [gradient.contiguous() for gradient in torch.autograd.grad(scaled, self.parameters)]
         with torch.no_grad():
+            if self.scales_loss:  # into copies: the parameters of a sum share one gradient tensor
+                gradients = list(torch._foreach_div(gradients, self.state["scale"]))
             skip = (~torch.nn.utils.get_total_norm(gradients).isfinite()).float()
             update = self._sgd if self.optim.NAME == "sgd" else self._adam
             remaining = iter(gradients)
@@ -133,5 +137,4 @@ class Optimizer:
             "maximize": False,
             "fused": True,
             "found_inf": skip,
-            "grad_scale": self.state["scale"] if self.scales_loss else None,
         }
