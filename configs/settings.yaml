@@ -4,7 +4,9 @@
 # trainer starts from its host's rules. ATPrompt's per-dataset values are those of its authors' reproduction guide;
 # other datasets get the paper's.
 
-names:  # short for the keys below; `length`, `init` and `position` are each method's keys for its class soft tokens
+# Short names for keys. `length`, `init` and `position` are each method's keys for its class soft tokens, and `steps`
+# is its STEPS_PER_SHOT.
+names:
   batch: DATALOADER.TRAIN_X.BATCH_SIZE
   lr: OPTIM.LR
   epochs: OPTIM.MAX_EPOCH
@@ -162,17 +164,16 @@ rules:
     mmrl_beta: 0.9
     mmrl_lambda: 0.1
 
-  # These two count steps, and take no `epochs` from here. TwoStage is a subclass of CLIPLoRA.
+  # These two count steps. TwoStage is a subclass of CLIPLoRA.
   - when: {trainer: CLIPLoRA}
     OPTIM.NAME: adamw
     OPTIM.WEIGHT_DECAY: 0.01
     OPTIM.WARMUP_EPOCH: 0
-    TRAINER.CLIPLORA.STEPS_PER_SHOT: 500
+    epochs: 0
+    steps: 500
     lr: 0.0002
     template: a photo of a {}.
-  - {when: {trainer: TwoStage}, TRAINER.TWOSTAGE.STEPS_PER_SHOT: 300}
-
-  - {when: {trainer: LinearProbe}, epochs: 0}
+  - {when: {trainer: TwoStage}, steps: 300}
 
   # ATPrompt.
   - {when: {anchored: true}, init: ""}
@@ -203,7 +204,6 @@ rules:
   - {when: {trainer: AttributeSearch, dataset: ImageFolder}, DATASET.SUBSAMPLE_CLASSES: all}
 
   # Ours.
-  - {when: {trainer: Blend}, epochs: 0}
   - {when: {trainer: ATPBlend}, length: 2, epochs: 20}
 
   - when: {dataset: Digits}
@@ -212,5 +212,3 @@ rules:
     INPUT.TRANSFORMS: [random_resized_crop, normalize]
     INPUT.RRCROP_SCALE: [0.7, 1.0]
   - {when: {dataset: Digits, trainer: [CoOp, KgCoOp]}, epochs: 10, batch: 8}
-
-  - {when: {trainer: ZeroshotCLIP}, epochs: 0}

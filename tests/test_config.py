@@ -12,6 +12,7 @@ from atprompt.config.layers import RECIPE, TYPED, Layer, origins
 from atprompt.config.tree import flatten
 from atprompt.engine.configure import chosen, defaults, merge, read_config, relevant
 from atprompt.engine.declaration import TRAINERS
+from atprompt.engine.loop import Progress
 from atprompt.engine.optim import Optimizer, learning_rate
 from atprompt.engine.resolve import resolve
 
@@ -155,6 +156,9 @@ def test_schedules():
         ("DePT", {"TRAINER.LINEAR_PROBE.WEIGHT": 1.5}, "at most 1"),
         ("AAPL", {"TRAINER.AAPL.CONSTRAINTS": 3}, "Choose from: 4, 2"),
         ("CoOp", {"INPUT.SIZE": "(64, 64)"}, "this backbone takes (32, 32)"),
+        ("CoOp", {"INPUT.RRCROP_SCALE": "8, 100"}, "must be at most 1"),
+        ("CoOp", {"DATASET.NUM_SHOTS": -2}, "must be -1 or more"),
+        ("MMRLpp", {"TRAINER.MMRLPP.N_REP_TOKENS": 100}, "must be at most 64"),
         ("CoOp", {"DATASET.ROOT": "/nowhere"}, "2750   (missing)"),
         ("CoOp", {"DATASET.NAME": "ImageNet", "TEST.FINAL_MODEL": "best_val"}, "no validation images"),
         ("CoOp", {"DATASET.NAME": "ImageNetA", "DATASET.SUBSAMPLE_CLASSES": "all"}, "only test images"),
@@ -239,3 +243,34 @@ def test_a_run_on_a_vit_imports_nothing_heavy(settings_for):
     check = "assert not {'torchvision', 'timm', 'torch._dynamo', 'sklearn', 'matplotlib'} & set(sys.modules)"
     command = [sys.executable, "-c", f"{code}\n{check}", "train", *pairs(settings_for("ATPCoOp"))]
     subprocess.run(command, check=True, env=os.environ | {"ATPROMPT_HOST": "builtin"})
+
+
+def test_two_parameters_that_share_a_gradient_are_unscaled_once():
+    optim = defaults().OPTIM
+    optim.LR, optim.WEIGHT_DECAY = 1.0, 0.0
+    context, residual = (torch.zeros(20, requires_grad=True) for _ in range(2))
+    Optimizer([(context, 1.0), (residual, 1.0)], optim, loss_scale=128).descend((context + residual).exp().sum())
+    assert context.tolist() == residual.tolist() == [-1] * 20
+
+
+def test_a_run_that_resumes_in_fp16_has_its_loss_scale():
+    rated, optim = [(torch.zeros(1, requires_grad=True), 1.0)], defaults().OPTIM
+    exact, half = (Progress([Optimizer(rated, optim, scale)]) for scale in (None, 128))
+    half.restore(exact.tensors(), torch.device("cpu"))
+    assert half.optimizers[0].state["scale"] == 128
+
+
+def test_a_value_set_through_yacs_is_chosen():
+    cfg = merge([{"TRAINER.NAME": "KgCoOp", "DATASET.NAME": "EuroSAT"}])
+    cfg.defrost()
+    cfg.merge_from_list(["OPTIM.LR", 0.5, "TRAINER.COOP.W", 3.0])
+    cfg = resolve(cfg)
+    assert (cfg.OPTIM.LR, cfg.TRAINER.COOP.W) == (0.5, 3)
+
+
+def test_a_config_file_as_people_write_it(train, tmp_path, monkeypatch):
+    (file := tmp_path / "mine.yaml").write_text("OPTIM:\n  LR: 0.1\nSEED: 1\nOPTIM:\n  MOMENTUM: 0.5\n")
+    train("CoOp", "--config-file", file, fails="line 4 repeats OPTIM")
+    monkeypatch.setenv("HOME", str(tmp_path))
+    train("ZeroshotCLIP", OUTPUT_DIR="~/here")
+    assert (tmp_path / "here/results.json").is_file()

@@ -249,3 +249,10 @@ def test_an_installed_plugins_other_files_count_and_other_libraries_do_not(tmp_p
         return source_digest(__import__("plug").Mine)
 
     assert digest("a", 1, 1) == digest("b", 1, 2) != digest("c", 2, 1)
+
+
+def test_a_module_whose_name_starts_like_a_frameworks_counts(tmp_path, monkeypatch):
+    monkeypatch.syspath_prepend(tmp_path)
+    for weight in (1, 2):
+        (tmp_path / f"torch_prompts{weight}.py").write_text(f"class Mine:\n    weight = {weight}\n")
+    assert source_digest(__import__("torch_prompts1").Mine) != source_digest(__import__("torch_prompts2").Mine)

@@ -1,4 +1,4 @@
-"""MODEL.INIT_WEIGHTS, and a trainer that takes another's recipe."""
+"""MODEL.INIT_WEIGHTS."""
 
 import json
 import shutil
@@ -7,10 +7,9 @@ import pytest
 import torch
 from miniatures import write_classes
 
+from atprompt.config.tree import get
 from atprompt.engine import leaks
 from atprompt.engine.configure import merge
-from atprompt.engine.declaration import TRAINERS
-from atprompt.engine.method import CONTEXT_KEYS, Method
 from atprompt.engine.resolve import resolve
 from atprompt.runs.checkpoint import Checkpoint
 
@@ -95,41 +94,11 @@ def test_a_releases_command_starts_from_a_releases_checkpoint(train, start, mini
 RELEASE = {"INPUT.TRANSFORMS": "random_resized_crop,normalize"}
 
 
-class OwnGroup(Method):
-    keys = {"OWN": CONTEXT_KEYS}
-
-
-@pytest.fixture
-def define(monkeypatch):
-    """Make a trainer that only this test knows."""
-    TRAINERS.discover()
-    monkeypatch.setattr(TRAINERS, "_classes", dict(TRAINERS._classes))
-    monkeypatch.setattr(TRAINERS, "_aliases", dict(TRAINERS._aliases))
-    monkeypatch.setattr(TRAINERS.hosts_registry, "register", lambda cls: None)
-    return lambda name, base, **members: type(name, (base,), members)
-
-
-def schedule(trainer, dataset, classes, shots=16):
-    data = {"DATASET.NAME": dataset, "DATASET.SUBSAMPLE_CLASSES": classes, "DATASET.NUM_SHOTS": shots}
-    cfg = resolve(merge([{"TRAINER.NAME": trainer} | data]))
-    method = TRAINERS[trainer].method
-    options = cfg.TRAINER[method.group()]
-    prompt = options[method.length_name], options[method.init_name]
-    return cfg.OPTIM.MAX_EPOCH, cfg.DATALOADER.TRAIN_X.BATCH_SIZE, cfg.OPTIM.LR, *prompt
-
-
-@pytest.mark.parametrize("named", ["CoOp", "DePT", "AAPL"])
-@pytest.mark.parametrize("task", [("EuroSAT", "base"), ("ImageNet", "all"), ("UCF101", "all", 2)])
-def test_a_recipe_reaches_a_method_with_its_own_keys(define, named, task):
-    own = define("Own", TRAINERS["CoOp"].__base__, method=OwnGroup, recipe=named)
-    define("ATPOwn", own, anchored=True)
-    assert schedule("Own", *task) == schedule(named, *task)
-    assert schedule("ATPOwn", *task) == schedule(f"ATP{named}", *task)
-
-
-def test_a_recipe_wins_over_that_of_a_base_and_loses_to_a_declared_length(define):
-    define("Deep", TRAINERS["MaPLe"], recipe="CoOp")
-    assert schedule("Deep", "EuroSAT", "base") == (200, 32, 0.002, 4, "a photo of a")
-    long = type("Long", (Method,), {"keys": {"LONG": CONTEXT_KEYS | {"N_CTX": 8}}})
-    define("Lengthy", TRAINERS["CoOp"].__base__, method=long, recipe="CoOp")
-    assert schedule("Lengthy", "EuroSAT", "base") == (200, 32, 0.002, 8, "")
+@pytest.mark.parametrize(
+    ("trainer", "key", "first", "usual"),
+    [("CLIPLoRA", "TRAINER.CLIPLORA.STEPS_PER_SHOT", -1, 500), ("PromptSRC", "TRAINER.PROMPTSRC.GPA_MEAN", 1, 15)],
+)
+def test_the_schedule_starts_anew(train, settings_for, tmp_path, trainer, key, first, usual):
+    train(trainer, **{key: first, "OPTIM.MAX_EPOCH": 1})
+    later = {INIT: str(tmp_path / "run"), "OUTPUT_DIR": str(tmp_path / "next"), "OPTIM.MAX_EPOCH": -1}
+    assert get(resolve(merge([settings_for(trainer, **later)])), key) == usual

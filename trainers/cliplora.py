@@ -16,6 +16,7 @@ from atprompt.engine.feed import rebatch
 from atprompt.engine.method import PRECISION_KEYS, Batch, Method, unit
 from atprompt.engine.optim import learning_rate
 from atprompt.engine.trainer import Trainer
+from atprompt.errors import require
 from atprompt.prompts.layout import Layout, Text
 from atprompt.prompts.names import sentence
 from atprompt.prompts.prompt import Prompt
@@ -29,8 +30,10 @@ def schedule_keys(group: str) -> dict[str, Option]:
     alone = Condition(lambda s: not (s[steps] and s["OPTIM.MAX_EPOCH"]), "beside OPTIM.MAX_EPOCH")
     cosine = Condition(lambda s: s["OPTIM.LR_SCHEDULER"] == "cosine", "unless OPTIM.LR_SCHEDULER is cosine")
     return {
-        "STEPS_PER_SHOT": Option(-1, "the length of training, unless you set OPTIM.MAX_EPOCH", at_least=0, needs=alone),
-        "FINAL_LR": Option(1e-6, "the rate at which the cosine ends", at_least=0, needs=cosine),
+        "STEPS_PER_SHOT": Option(
+            -1, "the length of training, unless you set OPTIM.MAX_EPOCH", at_least=0, needs=alone, of_schedule=True
+        ),
+        "FINAL_LR": Option(1e-6, "the rate at which the cosine ends", at_least=0, needs=cosine, of_schedule=True),
     }
 
 
@@ -41,7 +44,8 @@ class TunedTowers(Method):
 
     @classmethod
     def make_layout(cls, cfg: CfgNode, anchored: bool) -> Layout:
-        return super().make_layout(cfg, anchored) if anchored else [Text(cfg.DATASET.TEMPLATE)]
+        require(not anchored, f"{cfg.TRAINER.NAME} cannot be anchored: its prompt is a fixed template.")
+        return [Text(cfg.DATASET.TEMPLATE)]
 
     def build(self) -> None:
         for tower in (self.clip.image, self.clip.text):
@@ -115,9 +119,7 @@ class CLIPLoRA(Trainer):
     def choose_settings(cls, cfg: CfgNode) -> None:
         """Of the two lengths, epochs and steps, the one that does not apply is 0."""
         options = cfg.TRAINER[cls.method.group()]
-        if is_auto(cfg.OPTIM.MAX_EPOCH):
-            cfg.OPTIM.MAX_EPOCH = 0
-        elif is_auto(options.STEPS_PER_SHOT):
+        if is_auto(options.STEPS_PER_SHOT) and not is_auto(cfg.OPTIM.MAX_EPOCH):
             options.STEPS_PER_SHOT = 0
 
     def build_model(self) -> None:

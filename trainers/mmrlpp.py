@@ -21,7 +21,7 @@ from atprompt.prompts.names import find_classes
 from atprompt.prompts.prompt import Prompt
 
 REPRESENTATION_KEYS = {
-    "N_REP_TOKENS": Option(5, "representation tokens", above=0),
+    "N_REP_TOKENS": Option(5, "representation tokens", above=0, at_most=64),
     "REP_DIM": Option(512, "the width of their shared space", above=0),
     "FIRST_BLOCK": Option(5, "the block, counted from 0, before which they join each tower", above=0),
     "RES_LORA_DIM": Option(4, "the rank of each block's change to its tower's aligner", above=0),

@@ -22,7 +22,7 @@ from yacs.config import CfgNode
 from atprompt.backbones import sources
 from atprompt.backbones.tokenizers import tokenizer_of
 from atprompt.config.options import Option
-from atprompt.config.shared import ANCHORING, IF_CHANGED
+from atprompt.config.shared import ANCHORING, BACKBONE, IF_CHANGED
 from atprompt.config.tree import AUTO, is_auto, put
 from atprompt.console import progress, say
 from atprompt.engine import models
@@ -32,7 +32,6 @@ from atprompt.engine.feed import Feed
 from atprompt.engine.identity import data_digest
 from atprompt.engine.leaks import refuse_shared
 from atprompt.engine.method import Batch, Method
-from atprompt.engine.resolve import BACKBONE
 from atprompt.engine.run import run
 from atprompt.engine.trainer import Trainer
 from atprompt.errors import require

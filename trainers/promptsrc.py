@@ -51,8 +51,10 @@ class SelfRegulatedPrompts(VisualPrompts):
             "PROMPT_DEPTH_TEXT": Option(-1, "prompted blocks in the text tower", above=0),
             "TEXT_LOSS_WEIGHT": Option(25.0, "of the pull towards the frozen text features", at_least=0),
             "IMAGE_LOSS_WEIGHT": Option(10.0, "of the pull towards the frozen image features", at_least=0),
-            "GPA_MEAN": Option(-1.0, "the epoch that weighs most in the averaged prompts", at_least=0),
-            "GPA_STD": Option(-1.0, "the deviation of those weights, in epochs", above=0),
+            "GPA_MEAN": Option(
+                -1.0, "the epoch that weighs most in the averaged prompts", at_least=0, of_schedule=True
+            ),
+            "GPA_STD": Option(-1.0, "the deviation of those weights, in epochs", above=0, of_schedule=True),
         }
     }
 

@@ -59,7 +59,10 @@ class Mixture(Method):
             "WEIGHT_LR": Option(0.02, "Adam's rate for the candidates' weights", at_least=0),
             "VAL_BATCH_SIZE": Option(100, "validation images in a step", above=0),
             "MIN_STEPS": Option(
-                -1, "epochs are added to reach it; by default 200, unless the epochs are set", at_least=0
+                -1,
+                "epochs are added to reach it; by default 200, unless the epochs are set",
+                at_least=0,
+                of_schedule=True,
             ),
             "PREC": CONTEXT_KEYS["PREC"],
         }

@@ -25,11 +25,6 @@ def origins(cfg: CfgNode) -> dict[str, str]:
     return vars(cfg).setdefault("origins", {})
 
 
-def has_origins(cfg: CfgNode) -> bool:
-    """False for a config that another program built, such as a CoOp fork."""
-    return "origins" in vars(cfg)
-
-
 def chosen(cfg: CfgNode) -> dict[str, Any]:
     """The settings that someone chose, and did not leave automatic."""
     values = flatten(cfg)

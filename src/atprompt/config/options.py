@@ -37,6 +37,7 @@ class Option:
         above, at_least, at_most: Bounds on a number, or on each number of a list.
         needs: When it has an effect. A value chosen at any other time is refused.
         names_weights: Whether it names a backbone. A saved model may be given another name for the same weights.
+        of_schedule: Whether it belongs to the schedule, which a run that starts from a saved model does not inherit.
         formerly: For an option that is added later, the value that describes the runs and models saved without it.
 
     Example:
@@ -52,6 +53,7 @@ class Option:
     needs: Condition | None = None
     names_weights: bool = False
     formerly: Any = None
+    of_schedule: bool = False
 
     @classmethod
     def of(cls, declared: Any) -> "Option":

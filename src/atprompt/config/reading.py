@@ -13,6 +13,19 @@ from atprompt.files import read_text
 PACKAGED = Path(str(files("atprompt.configs")))
 
 
+class _Loader(yaml.SafeLoader):
+    """It refuses a repeated key. PyYAML would drop all of a first `OPTIM:` block for a second one."""
+
+    def compose_mapping_node(self, anchor: Any) -> yaml.MappingNode:
+        node = super().compose_mapping_node(anchor)
+        seen = set()
+        for key, _ in node.value:
+            if str(key.value) in seen:
+                raise yaml.YAMLError(f"line {key.start_mark.line + 1} repeats {key.value}. Join the two.")
+            seen.add(str(key.value))
+        return node
+
+
 def read_yaml(name: str | Path) -> Any:
     """A YAML file. `configs/...` means the packaged file wherever no such file is at hand."""
     path = Path(name).expanduser()
@@ -22,7 +35,7 @@ def read_yaml(name: str | Path) -> Any:
         shipped = sorted(f"configs/{file.relative_to(PACKAGED)}" for file in PACKAGED.rglob("*.yaml"))
         raise unknown("config file", str(name), shipped)
     try:
-        return yaml.safe_load(path.read_bytes() if path.is_relative_to(PACKAGED) else read_text(path))
+        return yaml.load(path.read_bytes() if path.is_relative_to(PACKAGED) else read_text(path), _Loader)
     except yaml.YAMLError as error:
         raise UserError(f"{name} is not valid YAML: {' '.join(str(error).split())}") from error
 

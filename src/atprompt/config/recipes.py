@@ -22,7 +22,7 @@ def recipe(facts: Mapping[str, Collection[Any]], short_names: Mapping[str, str],
 
     Args:
         facts: What is true of the run, such as `{"dataset": ["EuroSAT"]}`. A rule's condition needs one of them.
-        short_names: The keys that the table's `length`, `init` and `position` stand for.
+        short_names: The keys that the table's `length`, `init`, `position` and `steps` stand for.
         about: Take only the rules that have a condition on this fact.
     """
     names = _table()["names"] | dict(short_names)

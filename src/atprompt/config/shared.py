@@ -4,6 +4,7 @@ from atprompt.config.options import Condition, Option, never, with_value
 from atprompt.config.tree import AUTO
 
 PROTOCOLS = ["base2new", "transfer", "fewshot"]
+BACKBONE = "MODEL.BACKBONE.NAME"
 IF_CHANGED = "TRAIN.IF_CHANGED"
 INIT_WEIGHTS = "MODEL.INIT_WEIGHTS"
 
@@ -38,11 +39,11 @@ SHARED = {
         "whose recipe: base2new for half of the classes, transfer for all of ImageNet at 16 shots, else fewshot",
         PROTOCOLS,
     ),
-    "MODEL.BACKBONE.NAME": Option(AUTO, "as --backbone"),
+    BACKBONE: Option(AUTO, "as --backbone"),
     INIT_WEIGHTS: Option("", "a saved model or a release's checkpoint, from which training starts"),
     "DATASET.NAME": Option("", "the dataset's class, such as EuroSAT"),
     "DATASET.ROOT": Option("", "as --root"),
-    "DATASET.NUM_SHOTS": Option(-1, "training images a class; -1 for all"),
+    "DATASET.NUM_SHOTS": Option(-1, "training images a class; -1 for all", at_least=-1),
     "DATASET.SUBSAMPLE_CLASSES": Option(AUTO, "the first half of the classes is base", ["all", "base", "new"]),
     "DATASET.TEMPLATE": Option(AUTO, "the zero-shot sentence, with {} for the class name"),
     "DATASET.HOLD_OUT": Option(
@@ -61,7 +62,9 @@ SHARED = {
     "INPUT.SIZE": Option((-1, -1), "the backbone's; any other is refused"),
     "INPUT.INTERPOLATION": Option(AUTO, "by default the backbone's", ["bicubic", "bilinear", "nearest"]),
     "INPUT.TRANSFORMS": Option((AUTO,), "random_resized_crop, random_flip and normalize; any other needs Dassl"),
-    "INPUT.RRCROP_SCALE": Option((-1.0, -1.0), "the least and most of the area in a crop", above=0, needs=_CROPPING),
+    "INPUT.RRCROP_SCALE": Option(
+        (-1.0, -1.0), "the least and most of the area in a crop", above=0, at_most=1, needs=_CROPPING
+    ),
     "INPUT.PIXEL_MEAN": Option([-1.0] * 3, "by default the backbone's", needs=_NORMALISING),
     "INPUT.PIXEL_STD": Option([-1.0] * 3, "by default the backbone's", above=0, needs=_NORMALISING),
     "OPTIM.NAME": Option("sgd", "the optimiser", ["sgd", "adam", "amsgrad", "adamw"]),

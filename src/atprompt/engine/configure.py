@@ -38,7 +38,7 @@ def extend_cfg(cfg: CfgNode) -> None:
 
 @cache
 def _trainers_options(*trainers: Any) -> dict[str, Option]:
-    """The keys that any of these trainers reads. Of two declarations of a key, the first holds."""
+    """The keys that any of these trainers reads, each as the first declares it. `resolve` gives a run its own."""
     options: dict[str, Option] = {}
     for trainer in trainers:
         options |= {key: option for key, option in trainer.own_options().items() if key not in options}
@@ -50,19 +50,29 @@ def defaults() -> CfgNode:
     extend_cfg(cfg)
     for key, option in SHARED.items():
         put(cfg, key, option.default)
-    layers.origins(cfg)
     return cfg
 
 
+def default_values() -> Settings:
+    """`defaults`, by dotted key."""
+    return _default_values(*TRAINERS)
+
+
+@cache
+def _default_values(*trainers: Any) -> Settings:
+    """The arguments only key the cache: each new trainer may bring keys."""
+    return flatten(defaults())
+
+
 def editable(given: CfgNode) -> CfgNode:
-    """An unfrozen copy with all our keys. In a fork's config, what is not at our default counts as chosen."""
+    """An unfrozen copy with all our keys. A value that was set through yacs, as a fork's are, counts as chosen."""
     cfg = given.clone()
     cfg.defrost()
     extend_cfg(cfg)
-    if not layers.has_origins(cfg):
-        ours = flatten(defaults())
-        differing = [key for key, value in flatten(cfg).items() if value != ours.get(key)]
-        layers.origins(cfg).update(dict.fromkeys(differing, "the config"))
+    origins, initial = layers.origins(cfg), default_values()
+    for key, value in flatten(cfg).items():
+        if value != initial.get(key):
+            origins.setdefault(key, "the config")
     return cfg
 
 
@@ -119,10 +129,11 @@ def read_config(name: str | Path) -> dict[str, Any]:
 
 def merge(given: Iterable[Layer | Settings]) -> CfgNode:
     """Our defaults, overridden by each layer in turn, frozen. Automatic values are left for `resolve`."""
-    cfg = defaults()
-    initial = flatten(cfg)
+    cfg, initial = defaults(), default_values()
     cfg.DATASET.ROOT = os.environ.get("DATA", "")
     layers.apply(cfg, given)
+    for key in ("OUTPUT_DIR", "RESUME"):  # no shell expands ~ in a config file
+        cfg[key] = os.path.expanduser(cfg[key])
     require(cfg.TRAINER.NAME, f"Name a trainer with --trainer: {', '.join(sorted(TRAINERS.names()))}.")
     require(
         cfg.DATASET.NAME,

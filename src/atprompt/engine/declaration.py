@@ -46,10 +46,14 @@ class Declaration:
         return {key: option.formerly for key, option in cls.own_options().items() if option.formerly is not None}
 
     @classmethod
+    def has_optimizer(cls) -> bool:
+        return cls.learns and cls.takes_steps
+
+    @classmethod
     def unread_keys(cls) -> tuple[str, ...]:
         """The beginnings of the shared keys that have no effect on it."""
         steps = ("OPTIM.", "DATALOADER.TRAIN_X.BATCH_SIZE", "TEST.FINAL_MODEL", "TRAIN.CHECKPOINT_FREQ", INIT_WEIGHTS)
-        return () if cls.learns and cls.takes_steps else steps
+        return () if cls.has_optimizer() else steps
 
     @classmethod
     def choose_settings(cls, cfg: CfgNode) -> None:

@@ -7,7 +7,7 @@ from typing import Any
 from yacs.config import CfgNode
 
 from atprompt.config import layers
-from atprompt.config.shared import ANCHORING, INIT_WEIGHTS
+from atprompt.config.shared import ANCHORING, BACKBONE, INIT_WEIGHTS
 from atprompt.config.tree import get, put
 from atprompt.console import say
 from atprompt.engine.configure import chosen
@@ -20,7 +20,7 @@ from atprompt.prompts.layout import describe, from_json
 from atprompt.prompts.names import find_classes
 from atprompt.runs.checkpoint import Checkpoint
 
-BACKBONE, PLACEMENT = "MODEL.BACKBONE.NAME", "TRAINER.ATPROMPT.PLACEMENT"
+PLACEMENT = "TRAINER.ATPROMPT.PLACEMENT"
 
 
 def open_initial(cfg: CfgNode) -> Checkpoint | None:
@@ -46,7 +46,8 @@ def take_initial_settings(cfg: CfgNode) -> None:
     theirs, ours = TRAINERS[initial.trainer].method.prompt_keys(), trainer.method.prompt_keys()
     renamed = {theirs[short]: ours[short] for short in ours}  # another method keeps them in another group
     settings = {renamed.get(key, key): value for key, value in initial.settings.items()}
-    takes, choices = {BACKBONE, *trainer.own_options()}, chosen(cfg)
+    takes = {BACKBONE} | {key for key, option in trainer.own_options().items() if not option.of_schedule}
+    choices = chosen(cfg)
     if settings.get(PLACEMENT) == "release" and any(key in choices for key in ANCHORING):
         takes.discard(PLACEMENT)  # the faults of ATPrompt's code belong to its own prompt, not to a changed one
     for key, value in settings.items():

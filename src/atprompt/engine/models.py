@@ -9,13 +9,12 @@ from yacs.config import CfgNode
 from atprompt.backbones.backbone import Backbone, load_backbone
 from atprompt.backbones.devices import pick_device
 from atprompt.config import layers
-from atprompt.config.shared import INIT_WEIGHTS
+from atprompt.config.shared import BACKBONE, INIT_WEIGHTS
 from atprompt.engine.configure import chosen, defaults, editable, relevant
 from atprompt.engine.declaration import TRAINERS
 from atprompt.engine.method import Method
-from atprompt.engine.opening import foreign_readers as foreign_readers
 from atprompt.engine.opening import open_checkpoint as open_checkpoint
-from atprompt.engine.resolve import BACKBONE, read_searched, resolve
+from atprompt.engine.resolve import read_searched, resolve
 from atprompt.errors import UserError, require
 from atprompt.prompts.layout import Layout, from_json, to_json
 from atprompt.runs.checkpoint import Checkpoint

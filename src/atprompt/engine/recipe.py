@@ -5,15 +5,28 @@ from typing import Any
 from atprompt.config import recipes
 from atprompt.config.tree import is_auto
 from atprompt.engine.declaration import TRAINERS, Declaration
+from atprompt.errors import require
+
+EPOCHS, STEPS = "OPTIM.MAX_EPOCH", "STEPS_PER_SHOT"  # the second is an option of the methods that count steps
 
 
 def recipe(trainer: type[Declaration], dataset: str, protocol: str = "base2new", shots: int = 16) -> dict[str, Any]:
     """The value of every automatic key, for a dataset given by its class's name."""
     facts = {"dataset": [dataset], "protocol": [protocol], "shots": [shots]}
-    keys, options = trainer.method.prompt_keys(), trainer.own_options()
+    keys = trainer.method.prompt_keys() | {"steps": trainer.method.key(STEPS)}
+    options = trainer.own_options()
     defaults = {key: options[key].default for key in keys.values() if key in options}
     declared = {key: default for key, default in defaults.items() if not is_auto(default)}
-    return _by_rules(trainer, facts, keys) | declared
+    settings = _by_rules(trainer, facts, keys) | declared
+    return settings if trainer.has_optimizer() else settings | {EPOCHS: 0}
+
+
+def check_length(trainer: type[Declaration], settings: dict[str, Any]) -> None:
+    """Refuse a recipe that counts steps for a trainer that counts epochs. `settings` has only the trainer's keys."""
+    require(
+        settings[EPOCHS] or trainer.method.key(STEPS) in settings or not trainer.has_optimizer(),
+        f"The recipe of {trainer.__name__} counts steps, and its method has no {STEPS}. Set {EPOCHS}.",
+    )
 
 
 def _by_rules(trainer: type[Declaration], facts: dict[str, Any], keys: dict[str, str]) -> dict[str, Any]:

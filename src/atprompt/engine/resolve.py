@@ -10,18 +10,16 @@ from atprompt.backbones import sources
 from atprompt.backbones.tokenizers import tokenizer_of
 from atprompt.config import layers, recipes
 from atprompt.config.checks import check_effects, check_values
-from atprompt.config.shared import ATTRIBUTES, ATTRIBUTES_FROM, PROTOCOLS
-from atprompt.config.tree import flatten, get, is_auto, put
-from atprompt.engine.configure import defaults, editable, hosts_defaults, options_of, relevant
+from atprompt.config.shared import ATTRIBUTES, ATTRIBUTES_FROM, BACKBONE, PROTOCOLS
+from atprompt.config.tree import get, is_auto, put
+from atprompt.engine.configure import default_values, editable, hosts_defaults, options_of, relevant
 from atprompt.engine.declaration import TRAINERS, Declaration
 from atprompt.engine.initial import take_initial_settings
 from atprompt.engine.method import Method
-from atprompt.engine.recipe import recipe
+from atprompt.engine.recipe import check_length, recipe
 from atprompt.errors import one_of, require
 from atprompt.images.threads import usual_workers
 from atprompt.runs.folder import RunFolder
-
-BACKBONE = "MODEL.BACKBONE.NAME"
 
 
 def resolve(given: CfgNode, seed: int = -1) -> CfgNode:
@@ -30,23 +28,12 @@ def resolve(given: CfgNode, seed: int = -1) -> CfgNode:
     `seed` serves if the config has none.
     """
     cfg = editable(given)
+    trainer = TRAINERS[cfg.TRAINER.NAME]
     take_initial_settings(cfg)
-    trainer, keys = TRAINERS[cfg.TRAINER.NAME], relevant(cfg)
-    trainer.choose_settings(cfg)
-    for key, value in relevant(cfg).items():
-        if value != keys[key]:  # the trainer's choice, which the recipe must leave
-            layers.origins(cfg).setdefault(key, layers.RECIPE)
+    _take_trainers_settings(cfg, trainer)
     read_searched(cfg)
-
-    usual = {key: value for key, value in _recipe_for(cfg, trainer).items() if key in keys}
-    layers.fill(cfg, {BACKBONE: usual[BACKBONE]})
-    cfg.MODEL.BACKBONE.NAME = sources.absolute(cfg.MODEL.BACKBONE.NAME)
-    usual |= _backbones_settings(cfg.MODEL.BACKBONE.NAME)
-    if trainer.method.key(trainer.method.length_name) in keys and trainer.method.key(trainer.method.init_name) in keys:
-        usual |= _agree_on_phrase(cfg, trainer.method, trainer.anchored, usual)
-    layers.fill(cfg, usual | {"DATALOADER.NUM_WORKERS": usual_workers(), "SEED": seed})
-    if trainer.anchored:
-        layers.fill(cfg, {"TRAINER.ATPROMPT.N_ATT": get(cfg, trainer.method.key(trainer.method.length_name))})
+    usual = _take_recipe(cfg, trainer)
+    layers.fill(cfg, {"DATALOADER.NUM_WORKERS": usual_workers(), "SEED": seed})
     recorded = RunFolder(Path(cfg.RESUME or cfg.OUTPUT_DIR)).settings()
     if cfg.SEED < 0:  # unseeded, but a rerun must resume the same draws
         cfg.SEED = recorded.get("SEED", secrets.randbelow(2**31))
@@ -55,7 +42,9 @@ def resolve(given: CfgNode, seed: int = -1) -> CfgNode:
     require(tuple(cfg.INPUT.SIZE) == size, f"INPUT.SIZE is {cfg.INPUT.SIZE}, and this backbone takes {size}.")
     settings, options = relevant(cfg), options_of(cfg.TRAINER.NAME, cfg.DATASET.NAME)
     check_values(settings, options)
-    check_effects(settings, options, layers.origins(cfg), [usual, flatten(defaults()), hosts_defaults()], recorded)
+    check_effects(settings, options, layers.origins(cfg), [usual, default_values(), hosts_defaults()], recorded)
+    if not trainer.has_optimizer():  # a config file may list Dassl's default
+        cfg.OPTIM.MAX_EPOCH = 0
     cfg.freeze()
     return cfg
 
@@ -75,6 +64,40 @@ def read_searched(cfg: CfgNode) -> None:
         words = RunFolder(Path(search).expanduser()).searched_attributes()
         layers.assign(cfg, ATTRIBUTES, words, f"the search {search}")
         put(cfg, ATTRIBUTES_FROM, "")
+
+
+def _take_trainers_settings(cfg: CfgNode, trainer: type[Declaration]) -> None:
+    """Its own defaults, as another trainer may declare the same keys, and then its choices. The recipe leaves both."""
+    origins = layers.origins(cfg)
+    for key, option in trainer.own_options().items():
+        if key not in origins:
+            layers.assign(cfg, key, option.default, layers.RECIPE)
+    before = relevant(cfg)
+    trainer.choose_settings(cfg)
+    for key, value in relevant(cfg).items():
+        if value != before[key]:
+            origins.setdefault(key, layers.RECIPE)
+
+
+def _take_recipe(cfg: CfgNode, trainer: type[Declaration]) -> dict[str, Any]:
+    """Fill in what nobody chose from the recipe and the backbone, and return all that those two give."""
+    keys, prompt_keys = relevant(cfg), trainer.method.prompt_keys()
+    usual = {key: value for key, value in _recipe_for(cfg, trainer).items() if key in keys}
+    if is_auto(cfg.OPTIM.MAX_EPOCH):
+        check_length(trainer, usual)
+    layers.fill(cfg, {BACKBONE: usual[BACKBONE]})
+    cfg.MODEL.BACKBONE.NAME = sources.absolute(cfg.MODEL.BACKBONE.NAME)
+    usual |= _backbones_settings(cfg.MODEL.BACKBONE.NAME)
+    if prompt_keys["length"] in keys and prompt_keys["init"] in keys:
+        usual |= _agree_on_phrase(cfg, trainer.method, trainer.anchored, usual)
+    layers.fill(cfg, usual)
+    if trainer.anchored:
+        require(
+            prompt_keys["length"] in keys,
+            f"{trainer.__name__} cannot be anchored: its method has no soft tokens to put attributes among.",
+        )
+        layers.fill(cfg, {"TRAINER.ATPROMPT.N_ATT": get(cfg, prompt_keys["length"])})
+    return usual
 
 
 def _recipe_for(cfg: CfgNode, trainer: type[Declaration]) -> dict[str, Any]:

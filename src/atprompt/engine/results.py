@@ -94,7 +94,6 @@ def describe_effort(
         "seconds": None if np.isnan(seconds) else round(seconds, 2),
         "device": torch.cuda.get_device_name(device) if device.type == "cuda" else device.type.upper(),
     }
-    trainer = TRAINERS[cfg.TRAINER.NAME]
-    if trainer.learns and trainer.takes_steps:
+    if TRAINERS[cfg.TRAINER.NAME].has_optimizer():
         effort |= {"epochs": epochs, "batch_size": batch_size, "learning_rate": cfg.OPTIM.LR}
     return effort

@@ -108,7 +108,7 @@ class Trainer(Declaration, host.TrainerX):
             start_from(self.initial, self.model, partial(models.new_model, self.cfg, self.clip))
             if not self.cfg.TEST.NO_TEST:
                 leaks.leave_out_learnt(self.data, self.test_split, self.initial.image_digests)
-        self.progress.optimizers = self.build_optimizers() if self.learns and self.takes_steps else []
+        self.progress.optimizers = self.build_optimizers() if self.has_optimizer() else []
         self.register_model("prompt_learner", self.model)
         precision = self.clip.precision
         say(f"Backbone: {self.clip.name} on {self.device}, text {precision.text}, images {precision.image}")
@@ -117,8 +117,11 @@ class Trainer(Declaration, host.TrainerX):
 
     def build_optimizers(self) -> list[Optimizer]:
         """The run's optimisers. The first follows the learning-rate schedule."""
-        rated = [(parameter, self.model.rate_factor(name)) for name, parameter in self.model.named_parameters()]
+        rated = [(parameter, self.model.rate_factor(name)) for name, parameter in self._trainable().items()]
         return [Optimizer(rated, self.cfg.OPTIM, self.loss_scale)]
+
+    def _trainable(self) -> dict[str, Tensor]:
+        return {name: parameter for name, parameter in self.model.named_parameters() if parameter.requires_grad}
 
     @property
     def loss_scale(self) -> float | None:
@@ -198,7 +201,7 @@ class Trainer(Declaration, host.TrainerX):
         return text_replays and (self.clip.image.replayable or not self.model.prompts_images)
 
     def trained_parameters(self) -> int:
-        return sum(parameter.numel() for parameter in self.model.parameters())
+        return sum(parameter.numel() for parameter in self._trainable().values())
 
     def prepare(self) -> None:
         """Compute what only training needs. A resumed run has its model and `carried` back by now."""

@@ -13,9 +13,9 @@ import torch
 from atprompt.backbones import sources
 from atprompt.backbones.devices import Precision, pick_device
 from atprompt.backbones.layers import Affine, Linear
+from atprompt.config.shared import BACKBONE
 from atprompt.data.dataset import DATASETS
 from atprompt.engine.declaration import TRAINERS
-from atprompt.engine.resolve import BACKBONE
 from atprompt.experiments.effort import steps_per_shot
 from atprompt.machine import usable_cores
 

@@ -7,13 +7,13 @@ from functools import cached_property
 from itertools import product
 from typing import Any
 
+from atprompt.config.shared import BACKBONE
 from atprompt.data.dataset import DATASETS
 from atprompt.experiments import places
 from atprompt.experiments.measurements import SOURCE_CODE, SPLIT, WEIGHTS, Measurement
 from atprompt.experiments.scores import AVERAGE
 from atprompt.experiments.tables import Row, short_key
 
-BACKBONE = "MODEL.BACKBONE.NAME"
 FOLLOW_BACKBONE = {"INPUT.SIZE", "INPUT.INTERPOLATION", "INPUT.PIXEL_MEAN", "INPUT.PIXEL_STD"}
 DIGEST_SHOWN = 6  # characters
 

@@ -76,7 +76,8 @@ class Registry:
         self.kind = kind
         self.classes: dict[str, Any] = {}
 
-    def register(self, obj: type) -> None:
+    def register(self, obj: type, force: bool = False) -> None:
+        """A later class of the same name wins, with Dassl's `force` or without."""
         self.classes[obj.__name__] = obj
 
     def get(self, name: str) -> Any:

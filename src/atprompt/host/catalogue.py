@@ -25,13 +25,20 @@ class Catalogue(Generic[T]):
 
     def add(self, cls: type[T], alias: str = "") -> None:
         """`alias` is a second name, and the one that users are shown. A user's class wins over ours of its name."""
-        earlier = self._classes.get(cls.__name__)
-        if earlier and self._is_ours(cls) and not self._is_ours(earlier):
+        name, alias = cls.__name__, alias or cls.__name__
+        earlier = self._classes.get(name)
+        if self._gives_way(cls, name):
             return
-        self._classes[cls.__name__] = cls
-        self._aliases[alias or cls.__name__] = cls.__name__
-        if cls.__name__ not in self.hosts_registry.registered_names():
-            self.hosts_registry.register(cls)
+        if not self._gives_way(cls, self._aliases.get(alias, "")):
+            self._aliases[alias] = name
+        self._classes[name] = cls
+        is_a_forks = name in self.hosts_registry.registered_names() and self.hosts_registry.get(name) is not earlier
+        if not is_a_forks:
+            self.hosts_registry.register(cls, force=True)
+
+    def _gives_way(self, cls: type, name: str) -> bool:
+        """Whether `cls` is ours, and the class that has this name is a user's."""
+        return self._is_ours(cls) and name in self._classes and not self._is_ours(self._classes[name])
 
     def _is_ours(self, cls: type) -> bool:
         return cls.__module__.startswith(f"{self.package}.")
@@ -56,8 +63,9 @@ class Catalogue(Generic[T]):
         return name in self._classes
 
     def __iter__(self) -> Iterator[type[T]]:
+        """Ours come first, whenever a user's were defined."""
         self.discover()
-        return iter(list(self._classes.values()))
+        return iter(sorted(self._classes.values(), key=self._is_ours, reverse=True))
 
     def names(self) -> list[str]:
         return [cls.__name__ for cls in self]

@@ -29,7 +29,7 @@ def source_digest(*classes: type) -> str:
 
 @cache
 def _digest(classes: tuple[type, ...]) -> str:
-    bases = [base for cls in classes for base in cls.__mro__ if not base.__module__.startswith(FRAMEWORKS)]
+    bases = [base for cls in classes for base in cls.__mro__ if not _is_framework(base.__module__)]
     walk = _Walk({base.__module__ for base in bases})
     return xxhash.xxh3_64_hexdigest("\n".join(text for base in bases for text in walk.texts(base)).encode())
 
@@ -80,6 +80,10 @@ class _Walk:
             if isinstance(value, ModuleType) and self.follows(value.__name__):
                 value = [vars(value)[attribute] for attribute in sorted(attributes & vars(value).keys())]
             yield from self.texts(value)
+
+
+def _is_framework(module: str) -> bool:
+    return any(f"{module}.".startswith(f"{framework}.") for framework in FRAMEWORKS)
 
 
 def _package(module: str) -> str:
