@@ -190,3 +190,13 @@ def test_profile(cli, train, data, mini, tmp_path):
     )
     train("CoOp")
     cli("profile", tmp_path / "run", fails="has no meta tokens")
+
+
+def test_profile_finds_a_runs_own_images_whatever_data_says(train, data, tmp_path, monkeypatch):
+    write_classes(tmp_path / "photos", ["a", "b"], 5)
+    rows = [f"{folder}/{i}.jpg,{name},x{i % 2}" for folder, name in [("a", "cat"), ("b", "dog")] for i in range(5)]
+    (table := tmp_path / "photos/labels.csv").write_text("\n".join(["path,animal,label", *rows]))
+    own = {"DATASET.NAME": "ImageFolder", "DATASET.ROOT": table, "DATASET.LABEL_COLUMN": "animal"}
+    train("CoCoOp", **own, **{"DATASET.SUBSAMPLE_CLASSES": "all"})
+    monkeypatch.setenv("DATA", str(data))
+    assert set(profile_run(tmp_path / "run", augmentations=["blur", "sobel"]).classes) == {"cat", "dog"}

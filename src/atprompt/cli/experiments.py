@@ -8,7 +8,7 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from atprompt.cli.common import IF_CHANGED, add_root, add_run_arguments, run_settings
+from atprompt.cli.common import IF_CHANGED, add_run_arguments, run_settings
 from atprompt.errors import require
 
 if TYPE_CHECKING:
@@ -182,11 +182,11 @@ def profile_arguments(parser: ArgumentParser) -> None:
     add("--color-by", choices=["augmentation", "class"], help="default: a picture of each")
     add("--augmentations", nargs="+", default=["all"], metavar="NAME", help="names, or good or bad (default: all 14)")
     add("--dataset", default="", help="for a checkpoint of the authors' code, which does not record it")
-    add_root(parser)
+    add("--root", default="", help="the folder of datasets (default: $DATA, else the run's), or your moved images")
 
 
 def profile(args: Namespace) -> None:
-    from atprompt.attributes import profiles
+    from atprompt.attributes import profile_charts, profiles
 
     require(len(args.runs) <= 2, "Give one run, or two to compare.")
     first = args.runs[0]
@@ -196,8 +196,8 @@ def profile(args: Namespace) -> None:
             len(args.runs) == 1 and not (args.dataset or args.color_by),
             "A sweep's folder goes alone, without --dataset or --color-by.",
         )
-        profiles.correlate(first, folder, args.root, args.augmentations)
+        profile_charts.correlate(profiles.gains(first, args.root, args.augmentations), folder)
     else:
         profiled = [profiles.profile_run(run, args.root, args.dataset, args.augmentations) for run in args.runs]
-        profiles.compare(profiled, folder, [args.color_by] if args.color_by else ["augmentation", "class"])
+        profile_charts.compare(profiled, folder, [args.color_by] if args.color_by else ["augmentation", "class"])
     print(f"Scores and pictures are in {folder}")

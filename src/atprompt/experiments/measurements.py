@@ -76,7 +76,7 @@ def read_row(output: Path, table: Table, row: Row) -> Iterator[Measurement]:
                 continue
             for stage, metric in metrics.items():
                 folder = folders[stage]
-                if not _is_current(folder, training):
+                if not is_current(folder, training):
                     continue
                 settings, chosen = _settings(table.protocol, stage, folder, training)
                 if differences({key: settings[key] for key in chosen}, expected):
@@ -106,7 +106,7 @@ def _training(run: RunFolder) -> Training:
     return Training(run.path, run.settings(), read_json(run.results) if run.results.is_file() else {})
 
 
-def _is_current(run: RunFolder, training: RunFolder) -> bool:
+def is_current(run: RunFolder, training: RunFolder) -> bool:
     """Whether `run` is finished, and tested no other model than the one that `training` holds now."""
     if not (run.finished and run.settings()):
         return False
