@@ -167,3 +167,11 @@ def test_pool_search_and_training_in_one_command(cli, server, data, mini, tmp_pa
     )
     (results,) = tmp_path.glob("output/base2new/test_new/**/results.json")
     assert set(json.loads(results.read_text())["attributes"]) <= {"color", "shape"}
+
+
+def test_a_mistyped_address_or_key_is_named(cli, server, monkeypatch):
+    ask = ["attributes", "--classes", "cat", "dog", *server.flags]
+    cli(*ask, "--base-url", "http://127.0.0.1:PORT/v1", fails="--base-url must look like")
+    monkeypatch.setenv("OPENAI_API_KEY", f"“{KEY}”")
+    cli(*ask, fails="curly quotes")
+    assert not server.questions

@@ -285,3 +285,48 @@ def test_a_saved_config_is_ours(resolved, trainer):
     saved, _ = resolved(trainer, "DATASET.NUM_SHOTS 2")
     again, log = resolved(trainer, "", file=saved)
     assert again == saved and "our settings" in log
+
+
+def test_retrain_reaches_a_releases_test(command):
+    test = ["--output-dir", "test", "--model-dir", "run", "--eval-only"]
+    command("CoOp", "DATASET.NUM_SHOTS 1", "--output-dir", "run", file=RELEASE_FILE)
+    command("CoOp", "", *test, file=RELEASE_FILE)
+    command("CoOp", "DATASET.NUM_SHOTS 2", "--output-dir", "run", "--retrain", file=RELEASE_FILE)
+    command("CoOp", "", *test, file=RELEASE_FILE, fails="Add --retrain")
+    command("CoOp", "", *test, "--retrain", file=RELEASE_FILE)
+    assert Path("test/replaced/1/results.json").is_file()
+
+
+@pytest.fixture
+def step(cli, data, mini):
+    """`atprompt protocol` on EuroSAT with seed 2, and with a method file."""
+
+    def run(name, file, *flags, fails=None):
+        Path("method.yaml").write_text(yaml.safe_dump(nest(file)))
+        common = ["--root", data, "--backbone", mini, "--config-file", "method.yaml"]
+        return cli("protocol", name, "eurosat", 2, *common, *flags, fails=fails)
+
+    return run
+
+
+def test_a_protocol_reads_a_releases_file_as_train_does(step, command):
+    file = RELEASE_FILE | words(f"{ON} ATPROMPT.N_ATT1 3 COOP.CTX_INIT a_photo_of_a")
+    assert "defaults of ATPrompt's release" in step("base2new_train", file, "--trainer", "CoOp_ATP")
+    step("base2new_test", file, "--trainer", "CoOp_ATP")
+    trained, tested = (f"output/base2new/{s}/eurosat/shots_16/ATPCoOp/seed2" for s in ("train_base", "test_new"))
+    assert (results(tested)["prompt"], results(tested)["classes"]) == ("[att1×3] habitat [ctx×16] {}.", "new")
+    pairs = "DATASET.NUM_SHOTS 16 DATASET.SUBSAMPLE_CLASSES base"
+    assert "finished already" in command("CoOp_ATP", pairs, "--seed", 2, "--output-dir", trained, file=file)
+    step("base2new_train", RELEASE_FILE, "--trainer", "PromptKD", fails="has a protocol of its own")
+
+
+def test_a_protocols_arguments_win_over_its_file_and_its_folder_follows_its_pairs(step):
+    file = words("NAME CoOp DATASET.NAME UCF101 DATASET.NUM_SHOTS 4 DATASET.SUBSAMPLE_CLASSES base OPTIM.MAX_EPOCH 1")
+    file |= {"SEED": 7, "OUTPUT_DIR": "elsewhere", "DATASET.ROOT": "nowhere"}
+    for name in ("base2new_train", "base2new_test"):
+        step(name, file, "--shots", 1)
+    found = results("output/base2new/test_new/eurosat/shots_1/CoOp/seed2")
+    assert [found[key] for key in ("dataset", "shots", "seed", "classes")] == ["EuroSAT", 1, 2, "new"]
+    step("fewshot", file, "SEED", 3)
+    assert results("output/fewshot/eurosat/shots_4/CoOp/seed3")["seed"] == 3
+    step("fewshot", file, "DATASET.NUM_SHOTS", "all", fails="takes a whole number")

@@ -195,3 +195,9 @@ def test_pickled_code_never_runs(release, tmp_path):
 
     assert atprompt.load(release({"ctx": soft(4)}, "X X X X {}.", 5, optimizer=Call())).classes == NAMES
     assert not (tmp_path / "ran").exists()
+
+
+def test_a_file_of_another_epoch_is_refused(release):
+    file = release({"ctx": soft(4)}, "X X X X {}.", 5) / "prompt_learner/model.pth.tar-10"
+    with pytest.raises(atprompt.UserError, match="from epoch 10, not 5"):
+        atprompt.load(file, epoch=5)

@@ -4,7 +4,7 @@ import shutil
 import plain
 import pytest
 import torch
-from miniatures import NAMES
+from miniatures import NAMES, write_classes
 from torch.nn import functional as F
 
 import atprompt
@@ -71,6 +71,7 @@ def test_from_bases_to_a_trained_prompt(cli, train, data, mini, tmp_path):
     assert weights == sorted(weights, reverse=True) and sum(weights) == pytest.approx(1)
     assert found["attributes"] == found["candidates"][0]["attributes"] and found["agreement"]["seeds"] == [1, 2]
     assert (first / "weights.png").stat().st_size and "Rank" in (first / "ranking.md").read_text()
+    assert "% zero-shot" in cli("inspect", first)  # on the validation images, as the search was tested
     tested = [json.loads(path.read_text()) for path in tmp_path.glob("base2new/test_new/**/results.json")]
     assert [result["attributes"] for result in tested] == [found["attributes"]] * 2
 
@@ -80,3 +81,12 @@ def test_from_bases_to_a_trained_prompt(cli, train, data, mini, tmp_path):
     classifier = atprompt.load(tmp_path / "run")
     assert (classifier.attributes, classifier.classes) == (found["attributes"], NAMES[:3])
     train("ATPCoOp", **{"TRAINER.ATPROMPT.ATTRIBUTES_FROM": tmp_path / "run"}, fails="no finished attribute search")
+
+
+def test_a_search_on_the_base_half_of_own_images_ends_with_a_test_on_the_other(cli, mini, tmp_path):
+    photos = write_classes(tmp_path / "zoo", ["cat", "dog", "fox", "owl"], 5)
+    command = ["search", "image_folder", "--root", photos, "--backbone", mini, "--bases", "color", "--train", "ATPCoOp"]
+    cli(*command, "OPTIM.MAX_EPOCH", 1, "DATASET.SUBSAMPLE_CLASSES", "base", "DATASET.NUM_SHOTS", 2)
+    (tested,) = tmp_path.glob("output/base2new/test_new/*/shots_2/*/seed1/results.json")
+    assert json.loads(tested.read_text())["by_class"]["names"] == ["fox", "owl"]
+    cli(*command, "--seeds", 1, 2, "SEED", 5, fails="SEED is set by the search")

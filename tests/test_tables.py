@@ -17,7 +17,7 @@ from scipy import stats
 from atprompt.experiments import cluster, planning
 from atprompt.experiments.quoted import flag, printed
 from atprompt.experiments.scores import AVERAGE, harmonic, metrics, summarise
-from atprompt.experiments.tables import described_tables, paper_table
+from atprompt.experiments.tables import described_tables, grid, paper_table
 from atprompt.formats import Sheet
 from atprompt.runs.checkpoint import Checkpoint
 
@@ -261,3 +261,13 @@ def test_promptkd_distils_a_student_on_each_target(sweep, teacher, tmp_path):
     (student,) = tmp_path.glob("xd/test/*/*/*/seed1/model.safetensors")
     assert "imagenet-to-dtd" in str(student) and len(list(tmp_path.rglob("teacher"))) == 1
     assert json.loads(student.with_name("results.json").read_text())["attributes"] == ["color", "shape"]
+
+
+def test_a_setting_that_would_make_a_tables_rows_the_same_is_refused(cli):
+    cli("reproduce", "atprompt-5", "--dry-run", "TRAINER.COOP.CLASS_TOKEN_POSITION", "end", fails="tells the rows")
+    cli("sweep", "--controls", "--dry-run", "TRAINER.ATPROMPT.WORDS", True, fails="tells the rows")
+
+
+def test_rates_with_exponents_make_a_curve():
+    table = grid("rates", "base2new", ["dtd"], ["CoOp"], [16], {"OPTIM.LR": ["1e-3", "0.01"]})
+    assert [row.x for row in table.rows] == [0.001, 0.01]

@@ -44,13 +44,13 @@ class LanguageModel:
     """An OpenAI-compatible endpoint. Good replies are kept in the cache, and every exchange in `transcript`."""
 
     def __init__(self, base_url: str, model: str, timeout: float) -> None:
-        address = urlsplit(base_url)
         require(
-            address.scheme in ("http", "https") and address.hostname and not (address.username or address.query),
+            _is_endpoint(base_url),
             "--base-url must look like http://localhost:8080/v1. A key belongs in OPENAI_API_KEY, not in the address.",
         )
         self.base_url, self.model, self.timeout = base_url.rstrip("/"), model, timeout
         self.key = os.environ.get("OPENAI_API_KEY", "").strip()
+        require(self.key.isascii(), "OPENAI_API_KEY has characters that no key has, such as curly quotes. Correct it.")
         self.transcript: list[dict[str, str]] = []
         self.takes_schema = True  # until the server rejects one
 
@@ -134,6 +134,16 @@ class LanguageModel:
     def _redact(self, text: str) -> str:
         """Servers may echo the key. A short one is a placeholder, and could be part of any word."""
         return text.replace(self.key, "[key]") if len(self.key) >= 8 else text
+
+
+def _is_endpoint(url: str) -> bool:
+    """Whether it is a well-formed web address that carries no secret."""
+    try:
+        address = urlsplit(url)
+        has_host = bool(address.hostname) and address.port != 0  # reading the port checks it
+    except ValueError:
+        return False
+    return address.scheme in ("http", "https") and has_host and not (address.username or address.query)
 
 
 def _fix(openai: ModuleType, error: Exception) -> str:

@@ -10,6 +10,8 @@ from atprompt.cli.common import add_root, add_run_arguments, run_settings
 from atprompt.errors import require
 
 BASES, SEARCH = "TRAINER.SEARCH.BASES", "AttributeSearch"
+SHOTS, CLASSES = "DATASET.NUM_SHOTS", "DATASET.SUBSAMPLE_CLASSES"
+SET_BY_SEARCH = ("SEED", "OUTPUT_DIR", "TRAINER.NAME", "DATASET.NAME")
 COUNT, BATCH, TIMEOUT = 5, 20, 120.0
 
 
@@ -60,10 +62,11 @@ def _usual(dataset: str) -> dict[str, Any]:
     return recipe(TRAINERS[SEARCH], dataset and DATASETS[dataset].__name__)
 
 
-def _base_classes(dataset: str, root: str) -> list[str]:
+def _searched_classes(dataset: str, root: str, chosen: str | None = None) -> list[str]:
+    """The names that a search sees. Unless the classes are `chosen`, those of a benchmark are its base ones."""
     from atprompt.data.dataset import DATASETS
 
-    return DATASETS[dataset].names(root, _usual(dataset)["DATASET.SUBSAMPLE_CLASSES"])
+    return DATASETS[dataset].names(root, chosen if chosen in ("base", "all") else _usual(dataset)[CLASSES])
 
 
 def attributes_arguments(parser: ArgumentParser) -> None:
@@ -92,9 +95,10 @@ def attributes(args: Namespace) -> None:
         print(", ".join(_usual(args.dataset)[BASES]))
         return
     require(given, "Give the classes with --dataset, --classes or --classes-file.")
-    names = (
-        _base_classes(args.dataset, args.root) if args.dataset else args.classes or read_class_list(args.classes_file)
-    )
+    if args.dataset:
+        names = _searched_classes(args.dataset, args.root)
+    else:
+        names = args.classes or read_class_list(args.classes_file)
     check_names(names, distinct=False)
     record = args.output or Path("attributes.json")
     require(
@@ -124,48 +128,58 @@ def search_arguments(parser: ArgumentParser) -> None:
 
 def search(args: Namespace) -> None:
     from atprompt.attributes.agreement import combine
+    from atprompt.config.shared import ATTRIBUTES
+    from atprompt.config.tree import convert
     from atprompt.data.dataset import DATASETS
     from atprompt.engine.configure import applicable
-    from atprompt.engine.declaration import TRAINERS
     from atprompt.experiments.planning import named, slug
-    from atprompt.experiments.protocols import Cell
+    from atprompt.experiments.protocols import Cell, Job
 
     dataset, settings, seeds = DATASETS[args.dataset].id, run_settings(args), list(dict.fromkeys(args.seeds))
-    require(
-        sum(map(bool, (args.bases, args.base_url, BASES in settings))) <= 1,
-        "Give the bases in one way: --bases, or a language model.",
-    )
-    require(
-        not args.train or TRAINERS[args.train].anchored,
-        "--train takes a trainer with attributes, such as ATPCoOp.",
-    )
-    for_search, for_training = (applicable(name, settings) if name else {} for name in (SEARCH, args.train))
-    for key in settings:
-        require(key in for_search or key in for_training, f"{key} has no effect on these trainers. Remove it.")
-    require(
-        not any(key.startswith("TRAINER.ATPROMPT.ATTRIBUTES") for key in settings),
-        "The search chooses the attributes. Give --bases.",
-    )
+    _check_search(args, settings)
+    shots = convert(SHOTS, settings.pop(SHOTS, args.shots), 0)
+
+    def jobs(protocol: str, trainer: str, chosen: dict[str, Any]) -> list[Job]:
+        cell, _ = named(Cell(protocol, dataset, trainer, 0, shots, applicable(trainer, chosen)), args.output, args.root)
+        return [job for seed in seeds for job in replace(cell, seed=seed).jobs(args.output, args.root)]
+
+    bases = args.bases
     if _asks(args):
-        record = (
-            args.output
-            / "search"
-            / dataset
-            / f"attributes-{slug({'model': args.model, 'count': args.count or COUNT})}.json"
-        )
-        args.bases = _query(args, _base_classes(dataset, args.root), record)
-    for_search |= {BASES: args.bases} if args.bases else {}
-    cell, _ = named(Cell("search", dataset, SEARCH, 0, args.shots, for_search), args.output, args.root)
-    jobs = [replace(cell, seed=seed).jobs(args.output, args.root)[0] for seed in seeds]
-    results, folder = [job.run().results for job in jobs], jobs[0].folder
+        name = f"attributes-{slug({'model': args.model, 'count': args.count or COUNT})}.json"
+        classes = _searched_classes(dataset, args.root, settings.get(CLASSES))
+        bases = _query(args, classes, args.output / "search" / dataset / name)
+    searches = jobs("search", SEARCH, settings | ({BASES: bases} if bases else {}))
+    results = [job.run().results for job in searches]
+    folder, found = searches[0].folder, results[0]
     if len(results) > 1:
         folder = folder.parent / f"combined-{'-'.join(map(str, sorted(seeds)))}"
-    winner = (combine(folder, results) if len(results) > 1 else results[0])["attributes"]
+        found = combine(folder, results)
+    winner = found["attributes"]
     print(f"Searched attributes: {', '.join(winner)}\nTo use them: TRAINER.ATPROMPT.ATTRIBUTES_FROM {folder}")
+
     if args.train:
         protocol = "base2new" if results[0]["classes"] == "base" else "fewshot"
-        chosen = for_training | {"TRAINER.ATPROMPT.ATTRIBUTES": winner}
-        cell, _ = named(Cell(protocol, dataset, args.train, 0, args.shots, chosen), args.output, args.root)
-        for job in (job for seed in seeds for job in replace(cell, seed=seed).jobs(args.output, args.root)):
+        settings.pop(CLASSES, None)  # the protocol chooses them for each of its runs
+        for job in jobs(protocol, args.train, settings | {ATTRIBUTES: winner}):
             job.run()
             print(f"Results: {job.folder}")
+
+
+def _check_search(args: Namespace, settings: dict[str, Any]) -> None:
+    from atprompt.config.shared import ATTRIBUTES
+    from atprompt.engine.configure import applicable
+    from atprompt.engine.declaration import TRAINERS
+
+    ways = [args.bases, args.base_url, BASES in settings]
+    require(sum(map(bool, ways)) <= 1, "Give the bases in one way: --bases, or a language model.")
+    require(
+        not args.train or TRAINERS[args.train].anchored, "--train takes a trainer with attributes, such as ATPCoOp."
+    )
+    trainers = [SEARCH, args.train] if args.train else [SEARCH]
+    for key in settings:
+        require(key not in SET_BY_SEARCH, f"{key} is set by the search. Use its arguments, as --help lists them.")
+        require(not key.startswith(ATTRIBUTES), "The search chooses the attributes. Give --bases.")
+        require(
+            any(key in applicable(trainer, settings) for trainer in trainers),
+            f"{key} has no effect on these trainers. Remove it.",
+        )

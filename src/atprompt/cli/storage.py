@@ -2,9 +2,13 @@
 
 from argparse import ArgumentParser, Namespace
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from atprompt.cli.common import add_root
 from atprompt.errors import UserError, require
+
+if TYPE_CHECKING:
+    from atprompt.data.dataset import Dataset
 
 
 def data_arguments(parser: ArgumentParser) -> None:
@@ -22,49 +26,59 @@ def data_arguments(parser: ArgumentParser) -> None:
 
 
 def data(args: Namespace) -> int:
-    from atprompt.data.check import problems
     from atprompt.data.dataset import DATASETS
-    from atprompt.data.download import install
-    from atprompt.formats import Sheet
 
     require(args.root or args.action == "list", "Name the folder of datasets with DATA or --root.")
     require(args.names or args.action != "download", "Name the datasets to download, or all. See: atprompt data list")
     require(
         args.action == "download" or not (args.archives or args.mirror), "--archives and --mirror are for download."
     )
-    root, named = Path(args.root).expanduser(), [DATASETS[name] for name in args.names if name != "all"]
-    published = sorted((dataset for dataset in DATASETS if dataset.parts()), key=lambda d: d.id)
-    datasets = named if named and "all" not in args.names else published
+    datasets = [DATASETS[name] for name in args.names if name != "all"]
+    if not datasets or "all" in args.names:
+        datasets = sorted((dataset for dataset in DATASETS if dataset.parts()), key=lambda dataset: dataset.id)
     if args.action == "list":
-        rows = []
-        for dataset in datasets:
-            state = (
-                "ready"
-                if (args.root or not dataset.parts()) and not dataset.missing(root / dataset.folder)
-                else "missing"
-            )
-            rows.append(
-                [dataset.id, dataset.__name__, dataset.folder, *(f"{n:,}" for n in dataset.sizes or [0] * 4), state]
-            )
-        header = ["Id", "Name", "Folder", "Classes", "Train", "Val", "Test", "State"]
-        print(Sheet(f"Datasets in {args.root or '(no data root: set DATA)'}", header, rows).terminal(), end="")
+        _list(datasets, args.root)
         return 0
-    if args.action == "check" and not args.names:
+
+    root = Path(args.root).expanduser()
+    if not args.names:
         datasets = [dataset for dataset in datasets if (root / dataset.folder).exists()]
         require(datasets, f"{root} holds none of the datasets. See: atprompt data list")
     failed = False
     for dataset in datasets:
-        home = root / dataset.folder
-        try:
-            if args.action == "download" and (missing := dataset.missing(home)):
-                require(dataset.can_download(), f"It has no download. Put {' and '.join(missing)} in {home}.")
-                install(dataset.parts(), missing, home, args.archives or root, args.mirror)
-            found = problems(dataset, args.root)
-        except UserError as error:
-            found = [str(error)]
+        found = _download_and_check(dataset, root, args)
         print(f"{dataset.id}: {'; '.join(found) or 'complete'}")
         failed |= bool(found)
     return int(failed)
+
+
+def _list(datasets: list[type["Dataset"]], root: str) -> None:
+    from atprompt.formats import Sheet
+
+    rows = []
+    for dataset in datasets:
+        can_be_found = root or not dataset.parts()
+        is_ready = can_be_found and not dataset.missing(Path(root).expanduser() / dataset.folder)
+        sizes = [f"{size:,}" for size in dataset.sizes or [0] * 4]
+        rows.append([dataset.id, dataset.__name__, dataset.folder, *sizes, "ready" if is_ready else "missing"])
+    header = ["Id", "Name", "Folder", "Classes", "Train", "Val", "Test", "State"]
+    print(Sheet(f"Datasets in {root or '(no data root: set DATA)'}", header, rows).terminal(), end="")
+
+
+def _download_and_check(dataset: type["Dataset"], root: Path, args: Namespace) -> list[str]:
+    """What is wrong with the dataset, once it is downloaded if that was asked for."""
+    from atprompt.data.check import problems
+    from atprompt.data.download import install
+
+    home = root / dataset.folder
+    try:
+        missing = dataset.missing(home) if args.action == "download" else []
+        if missing:
+            require(dataset.can_download(), f"It has no download. Put {' and '.join(missing)} in {home}.")
+            install(dataset.parts(), missing, home, args.archives or root, args.mirror)
+        return problems(dataset, args.root)
+    except UserError as error:
+        return [str(error)]
 
 
 def cache_arguments(parser: ArgumentParser) -> None:

@@ -2,10 +2,11 @@
 
 import os
 from argparse import ArgumentParser, Namespace
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from atprompt.cli.common import BACKBONE_HELP, IF_CHANGED, add_if_changed, add_pairs, add_run_arguments, run_settings
+from atprompt.cli.common import BACKBONE_HELP, IF_CHANGED, add_if_changed, add_pairs, add_run_arguments
 from atprompt.errors import require
 
 if TYPE_CHECKING:
@@ -17,6 +18,7 @@ FLAG_KEYS = {
     "output_dir": "OUTPUT_DIR",
     "resume": "RESUME",
     "seed": "SEED",
+    "shots": "DATASET.NUM_SHOTS",
     "trainer": "TRAINER.NAME",
     "backbone": "MODEL.BACKBONE.NAME",
     "head": "MODEL.HEAD.NAME",
@@ -29,7 +31,23 @@ FLAG_KEYS = {
     "if_changed": IF_CHANGED,
 }
 LAST_EPOCH = -1  # as DePT's commands give it to --load-epoch
-STEPS = ["base2new_train", "base2new_test", "xd_train", "xd_test", "fewshot"]
+STEPS = {  # each with its protocol, and its stage of that
+    "base2new_train": ("base2new", 0),
+    "base2new_test": ("base2new", 1),
+    "xd_train": ("transfer", 0),
+    "xd_test": ("transfer", 1),
+    "fewshot": ("fewshot", 0),
+}
+
+
+def _add_method_file(parser: ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--config-file", metavar="FILE", help="the method's config; configs/... also finds the packaged ones")
+    add(
+        "--defaults",
+        choices=["ours", "release"],
+        help="whose values the keys left out take (default: the release's, if --config-file is a release's)",
+    )
 
 
 def train_arguments(parser: ArgumentParser) -> None:
@@ -41,12 +59,7 @@ def train_arguments(parser: ArgumentParser) -> None:
     add("--seed", type=int, help="0 or more; without it, one is drawn and recorded")
     add("--backbone", help=BACKBONE_HELP)
     add("--dataset-config-file", metavar="FILE")
-    add("--config-file", metavar="FILE", help="the method's config; configs/... also finds the packaged ones")
-    add(
-        "--defaults",
-        choices=["ours", "release"],
-        help="whose values the keys left out take (default: the release's, if --config-file is a release's)",
-    )
+    _add_method_file(parser)
     add("--resume", metavar="DIR", help="go on from another folder's checkpoint; a run's own is used without asking")
     add("--eval-only", action="store_true", help="only test")
     add("--model-dir", default="", metavar="DIR", help="the model to test: a run of ours or of the authors' code")
@@ -64,16 +77,17 @@ def train_arguments(parser: ArgumentParser) -> None:
 
 
 def train(args: Namespace) -> None:
-    from atprompt.engine.configure import merge
+    from atprompt.engine.configure import merge, read_flat
     from atprompt.engine.run import run
     from atprompt.releases import outputs
 
-    command = _translate(args)
+    dataset_file = read_flat(args.dataset_config_file) if args.dataset_config_file else {}
+    command = _translate(args, dataset_file, _flags(args), tests_model=bool(args.eval_only and args.model_dir))
     layers = _layers(args, command)
     cfg = merge(layers)
     output = Path(cfg.OUTPUT_DIR)
     remarks = list(command.remarks)
-    load_epoch = None if args.load_epoch == LAST_EPOCH else args.load_epoch
+    load_epoch = _load_epoch(args)
 
     may_share_folder = command.from_release and args.model_dir
     tested = f"{args.model_dir}, epoch {load_epoch or 'final'}, {cfg.DATASET.SUBSAMPLE_CLASSES} classes\n"
@@ -93,8 +107,17 @@ def train(args: Namespace) -> None:
         outputs.append_log(output, second)
 
 
+def _load_epoch(args: Namespace) -> int | None:
+    return None if args.load_epoch == LAST_EPOCH else args.load_epoch
+
+
 def _flags(args: Namespace) -> dict[str, Any]:
-    return {key: getattr(args, flag) for flag, key in FLAG_KEYS.items() if getattr(args, flag) not in (None, "")}
+    """The settings of those flags that the command has, and was given."""
+    from atprompt.data.dataset import DATASETS
+
+    flags = {key: getattr(args, flag, None) for flag, key in FLAG_KEYS.items()}
+    flags["DATASET.NAME"] = args.dataset and DATASETS[args.dataset].__name__
+    return {key: value for key, value in flags.items() if value not in (None, "")}
 
 
 def _layers(args: Namespace, command: "Translation") -> list["Layer"]:
@@ -107,27 +130,25 @@ def _layers(args: Namespace, command: "Translation") -> list["Layer"]:
     return [Layer(TYPED if key in typed else "a config file", {key: value}) for key, value in command.settings.items()]
 
 
-def _translate(args: Namespace) -> "Translation":
-    """The command in our names and keys, whether it was written for us or for a release."""
+def _translate(args: Namespace, weakest: dict[str, Any], flags: dict[str, Any], tests_model: bool) -> "Translation":
+    """The command in our names and keys, whether it was written for us or for a release.
+
+    Later ones win: `weakest`, the method file, `flags`, and the pairs.
+    """
     from atprompt.config.reading import read_pairs
-    from atprompt.config.tree import flatten
-    from atprompt.data.dataset import DATASETS
-    from atprompt.engine.configure import defaults, read_flat
+    from atprompt.engine.configure import default_values, read_flat
     from atprompt.engine.declaration import TRAINERS
     from atprompt.releases.commands import Command, translate
 
-    flags = _flags(args)
-    if args.dataset:
-        flags["DATASET.NAME"] = DATASETS[args.dataset].__name__
     command = Command(
-        dataset_file=read_flat(args.dataset_config_file) if args.dataset_config_file else {},
+        dataset_file=weakest,
         method_file=read_flat(args.config_file) if args.config_file else {},
         flags=flags,
         pairs=read_pairs(args.pairs),
-        tests_model=bool(args.eval_only and args.model_dir),
+        tests_model=tests_model,
         release_defaults=args.defaults == "release" if args.defaults else None,
     )
-    return translate(command, flatten(defaults()), TRAINERS.names())
+    return translate(command, default_values(), TRAINERS.names())
 
 
 def protocol_arguments(parser: ArgumentParser) -> None:
@@ -135,21 +156,32 @@ def protocol_arguments(parser: ArgumentParser) -> None:
     add("step", choices=STEPS, help="xd is cross-dataset transfer and domain generalisation")
     add("dataset", help="such as eurosat; for xd_test, the target")
     add("seed", type=int)
-    add("--trainer", default=os.environ.get("TRAINER") or "ATPCoOp", help="default: $TRAINER, else ATPCoOp")
-    add("--shots", type=int, default=16, help="training images per class (default: 16)")
-    add("--source", help="the dataset that xd_test's model was trained on (default: imagenet)")
-    add("--config-file", metavar="FILE", help="a method config of your own")
-    add("--load-epoch", type=int, metavar="N", help="the epoch to test (default: the final model)")
+    add("--trainer", help="default: $TRAINER, else ATPCoOp")
+    add("--shots", type=int, help="training images per class (default: 16)")
+    add("--source", default="", help="the dataset that xd_test's model was trained on (default: imagenet)")
+    _add_method_file(parser)
+    add("--load-epoch", type=int, metavar="N", help="the epoch to test (default, or -1: the final model)")
     add("--no-train", action="store_true", help="build the run and print its config, and write nothing")
     add_run_arguments(parser)
+    parser.set_defaults(root=None)  # a typed --root wins over the config file, and $DATA does not
 
 
 def protocol(args: Namespace) -> None:
-    from atprompt.engine.configure import read_config
-    from atprompt.experiments.protocols import Cell
+    from atprompt.experiments.protocols import CLASSES, Cell
 
     require(not args.source or args.step == "xd_test", "--source is only for xd_test.")
-    settings = (read_config(args.config_file) if args.config_file else {}) | run_settings(args)
-    cell = Cell.of_step(args.step, args.dataset, args.trainer, args.seed, args.shots, settings, args.source)
-    job = cell.jobs(args.output, args.root)[-1 if args.step.endswith("_test") else 0]
-    job.run(args.load_epoch, args.no_train)
+    name, stage = STEPS[args.step]
+    environment = {"TRAINER.NAME": os.environ.get("TRAINER") or "ATPCoOp", "DATASET.ROOT": os.environ.get("DATA", "")}
+    of_step = {"TRAINER.PROTOCOL": name, "DATASET.SUBSAMPLE_CLASSES": CLASSES[name][stage]}
+    command = _translate(args, environment, _flags(args) | of_step, tests_model=stage > 0)
+    if "OUTPUT_DIR" not in args.pairs[::2]:  # the step's folder wins over a file's, as its other settings do
+        command.settings.pop("OUTPUT_DIR", None)
+
+    cell = Cell.of(name, command.settings)
+    cell = replace(cell, source=cell.dataset if args.step == "xd_train" else args.source)
+    job = cell.jobs(args.output, "")[-1 if stage else 0]
+    require(
+        not (command.second_test or (command.from_release and job.from_source)),
+        f"The release's {cell.trainer} has a protocol of its own. Give its settings to `atprompt train`.",
+    )
+    job.run(_load_epoch(args), args.no_train, command.remarks)

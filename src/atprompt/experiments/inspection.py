@@ -5,12 +5,12 @@ from typing import Any
 
 import torch
 
+from atprompt.config.shared import BACKBONE
 from atprompt.console import silenced
 from atprompt.engine import models
 from atprompt.engine.configure import merge
 from atprompt.engine.evaluation import evaluate
 from atprompt.engine.method import Method
-from atprompt.engine.resolve import BACKBONE
 from atprompt.engine.results import count_by_class
 from atprompt.engine.trainer import trainer_class
 from atprompt.errors import UserError, require
@@ -85,7 +85,7 @@ def _class_sheet(run: RunFolder, checkpoint: Checkpoint | None, moved: dict[str,
     title = f"{results.get('dataset_title') or results['dataset']}, {results['classes']} classes"
     title += f": {results['accuracy']:.2f}%"
     try:
-        counts = _counts(run, results.get("by_class"), checkpoint, moved)
+        counts = _counts(run, results, checkpoint, moved)
     except UserError as error:
         return Sheet(title, [], [], [f"No comparison with zero-shot, which needs the run's data (--root). {error}"])
     columns = zip(counts["names"], counts["total"], counts["correct"], counts["zero_shot"])
@@ -102,8 +102,9 @@ def _class_sheet(run: RunFolder, checkpoint: Checkpoint | None, moved: dict[str,
     return Sheet(title, ["Class", "Images", "Zero-shot", "This model", "Gain"], rows, notes)
 
 
-def _counts(run: RunFolder, recorded: Counts | None, checkpoint: Checkpoint | None, moved: dict[str, str]) -> Counts:
+def _counts(run: RunFolder, results: dict[str, Any], checkpoint: Checkpoint | None, moved: dict[str, str]) -> Counts:
     """The run's own counts by class and the zero-shot ones. What it did not record is measured now."""
+    recorded = results.get("by_class")
     if recorded and "zero_shot" in recorded:
         return recorded
     settings = run.settings() | moved
@@ -111,7 +112,7 @@ def _counts(run: RunFolder, recorded: Counts | None, checkpoint: Checkpoint | No
         require(checkpoint, "This test recorded no classes, and its model is not beside it.")
         return _measure(settings, checkpoint)
     shared = {key: value for key, value in settings.items() if key.startswith(("DATASET.", "SEED", BACKBONE))}
-    plain = _measure(shared | {"TRAINER.NAME": "ZeroshotCLIP", "TEST.SPLIT": settings["TEST.SPLIT"]}, None)
+    plain = _measure(shared | {"TRAINER.NAME": "ZeroshotCLIP", "TEST.SPLIT": results["split"]}, None)
     require(plain["total"] == recorded["total"], "Its test images are no longer those that the run counted.")
     return recorded | {"zero_shot": plain["correct"]}
 

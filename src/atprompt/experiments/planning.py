@@ -5,16 +5,16 @@ import os
 import re
 from collections.abc import Sequence
 from dataclasses import replace
-from itertools import product
+from itertools import combinations, product
 from pathlib import Path
 from typing import Any
 
 import xxhash
 
+from atprompt.config.shared import BACKBONE
 from atprompt.data.dataset import DATASETS
 from atprompt.engine.configure import applicable
 from atprompt.engine.declaration import TRAINERS
-from atprompt.engine.resolve import BACKBONE
 from atprompt.errors import one_of, require
 from atprompt.experiments import places
 from atprompt.experiments.protocols import Cell, Job, resolved
@@ -122,6 +122,12 @@ def _check_settings(table: Table, rows: list[Row]) -> None:
             any(applicable(row.trainer, {key: None}) for row in rows),
             f"{key} has no effect on these trainers. Remove it.",
         )
+    for first, second in combinations(rows, 2):
+        for key in table.overrides if first.trainer == second.trainer else []:
+            require(
+                first.settings.get(key) == second.settings.get(key),
+                f"{key} is what tells the rows {first.label!r} and {second.label!r} apart. Remove it.",
+            )
     require(
         not any(key in row.settings for row in rows for key in (places.ROOT, places.TITLE)),
         "The data cannot be varied. Sweep each folder in turn into the same output folder.",
@@ -129,7 +135,7 @@ def _check_settings(table: Table, rows: list[Row]) -> None:
 
 
 def _keep_earlier(table: Table, output: Path) -> None:
-    """What was run under the table's name before stays in it."""
+    """The datasets, seeds and controls that were run under the table's name before stay in it."""
     earlier = next((saved for saved in saved_tables(output) if saved.name == table.name), None)
     if not earlier:
         return

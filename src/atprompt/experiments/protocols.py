@@ -1,6 +1,6 @@
 """The papers' protocols: which runs make one cell of a table, and where each is kept."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -8,6 +8,7 @@ from typing import Any
 from yacs.config import CfgNode
 
 from atprompt.config.recipes import transfer_source
+from atprompt.config.tree import convert
 from atprompt.data.dataset import DATASETS
 from atprompt.engine import models
 from atprompt.engine.configure import merge, relevant
@@ -60,8 +61,8 @@ class Job:
     def config(self) -> CfgNode:
         return merge([self.settings])
 
-    def run(self, load_epoch: int | None = None, no_train: bool = False) -> Outcome:
-        return run(self.config(), bool(self.model_dir), self.model_dir, load_epoch, no_train)
+    def run(self, load_epoch: int | None = None, no_train: bool = False, remarks: Sequence[str] = ()) -> Outcome:
+        return run(self.config(), bool(self.model_dir), self.model_dir, load_epoch, no_train, remarks)
 
     def has_data(self) -> bool:
         try:
@@ -98,14 +99,13 @@ class Cell:
     source: str = ""  # for transfer: the dataset to train on
 
     @classmethod
-    def of_step(
-        cls, step: str, dataset: str, trainer: str, seed: int, shots: int, settings: dict[str, Any], source: str | None
-    ) -> "Cell":
-        protocol = {"base2new": "base2new", "xd": "transfer", "fewshot": "fewshot"}[step.partition("_")[0]]
-        dataset = DATASETS[dataset].id
-        shots = int(settings.get("DATASET.NUM_SHOTS", shots))
-        source = dataset if step == "xd_train" else source or ""
-        return cls(protocol, dataset, trainer, seed, shots, settings, source=source)
+    def of(cls, protocol: str, settings: Mapping[str, Any]) -> "Cell":
+        """The cell whose dataset, trainer, seed and shots are among `settings`."""
+        rest = dict(settings)
+        dataset, trainer = DATASETS[rest.pop("DATASET.NAME")].id, rest.pop("TRAINER.NAME")
+        seed = convert("SEED", rest.pop("SEED"), 0)
+        shots = convert("DATASET.NUM_SHOTS", rest.pop("DATASET.NUM_SHOTS", SHOTS), 0)
+        return cls(protocol, dataset, trainer, seed, shots, rest)
 
     @property
     def trained_on(self) -> str:

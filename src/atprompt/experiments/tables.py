@@ -1,5 +1,6 @@
 """A table is rows of trainers and settings, over datasets and seeds: a paper's, or a user's grid."""
 
+import re
 from collections.abc import Sequence
 from copy import deepcopy
 from dataclasses import asdict, dataclass, field, replace
@@ -160,7 +161,7 @@ def _numeric_key(varied: dict[str, list[str]]) -> str:
     """The key that takes several numbers, if there is exactly one."""
 
     def is_number(text: str) -> bool:
-        return text.replace(".", "", 1).isdigit()
+        return bool(re.fullmatch(r"(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?", text))
 
     keys = [key for key, values in varied.items() if len(values) > 1 and all(map(is_number, values))]
     return keys[0] if len(keys) == 1 else ""

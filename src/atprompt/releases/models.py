@@ -9,7 +9,7 @@ from typing import Any
 
 from torch import Tensor
 
-from atprompt.errors import UserError
+from atprompt.errors import UserError, require
 from atprompt.prompts.layout import CONTEXT, to_json
 from atprompt.releases.checkpoints import CLASSES, Release, find_release
 from atprompt.runs.checkpoint import Checkpoint
@@ -95,6 +95,10 @@ def read_release(path: Path, epoch: int | None, known: dict[str, Any]) -> Checkp
     """From a release's file, or its run's folder. `known` supplies settings that the file omits."""
     path = find_release(path, epoch)
     release = Release(path, known)
+    require(
+        epoch in (None, release.epoch) or path.name.endswith(f"-{epoch}"),
+        f"{path} is from epoch {release.epoch}, not {epoch}. Leave out the epoch, or give the run's folder.",
+    )
     matching = (entry for entry in FORMATS if any(re.match(entry[1], key) for key in release.state))
     try:
         trainer, _, translate = next(matching)
