@@ -258,7 +258,8 @@ def dino(tmp_path_factory):
         described = model.pretrained_cfg | (
             {"input_size": (3, 56, 56)} if arguments else {}
         )  # so positions are resampled
-        config = {"architecture": architecture, "num_features": model.num_features, "model_args": arguments}
+        saved = arguments or {"num_classes": model.num_classes}  # as timm saves a model that was given its classes
+        config = {"architecture": architecture, "num_features": model.num_features, "model_args": saved}
         (folder / "config.json").write_text(json.dumps(config | {"pretrained_cfg": described}))
         save_file(model.state_dict(), folder / "model.safetensors")
         size = {"img_size": 56} if arguments else {}

@@ -71,13 +71,11 @@ def _timm_model(name: str) -> Any:
 
     source = locate(name)
     described = source.config["pretrained_cfg"] | {"file": str(weights.file_of(name))}
-    arguments = dict(source.config.get("model_args", {}))
+    arguments = source.config.get("model_args", {}) | {"num_classes": 0}
     if described.get("fixed_input_size"):
         arguments["img_size"] = source.preprocess.size
     with weights.named_errors(name):
-        return timm.create_model(
-            source.config["architecture"], pretrained=True, pretrained_cfg=described, num_classes=0, **arguments
-        )
+        return timm.create_model(source.config["architecture"], pretrained=True, pretrained_cfg=described, **arguments)
 
 
 @contextmanager
