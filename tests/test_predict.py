@@ -84,7 +84,7 @@ def test_evaluate_takes_the_readers_flags(cli, model, tmp_path):
     cli(*command, "--class-names", tmp_path / "names.txt", fails="60.jpg")
 
 
-@pytest.mark.parametrize("trainer", ["Blend", "LinearProbe"])
+@pytest.mark.parametrize("trainer", ["Blend", "LinearProbe", "DePT"])
 def test_classes_that_differ_only_in_where_their_digits_part_keep_their_scores(mini, tmp_path, trainer):
     classifier = atprompt.fit(write_classes(tmp_path, ["1_11", "11_1"], 4), backbone=mini, trainer=trainer)
     torch.testing.assert_close(classifier.logits(IMAGES, classifier.classes[::-1]), classifier.logits(IMAGES).flip(1))

@@ -2,7 +2,7 @@
 
 import re
 import unicodedata
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 
 import torch
 from torch import Tensor
@@ -26,10 +26,15 @@ def _spelling(name: str) -> tuple[str, ...]:
 def find_classes(names: Sequence[str], known: Sequence[str]) -> list[int | None]:
     """The index in `known` of each name, or None. Equal lists match in order, repeated names included."""
     wanted, have = list(map(_spelling, names)), list(map(_spelling, known))
-    if wanted == have:
+    is_reordered = list(names) != list(known) and sorted(names) == sorted(known)  # 1_11 and 11_1 spell alike
+    if wanted == have and not is_reordered:
         return list(range(len(known)))
-    first = {spelling: index for index, spelling in reversed(list(enumerate(have)))}
-    return [first.get(spelling) for spelling in wanted]
+    exact, alike = _first_places(known), _first_places(have)
+    return [exact.get(name, alike.get(spelling)) for name, spelling in zip(names, wanted)]
+
+
+def _first_places(values: Sequence[Hashable]) -> dict[Hashable, int]:
+    return {value: index for index, value in reversed(list(enumerate(values)))}
 
 
 def check_readable(tokenizer: Tokenizer, names: Sequence[str]) -> None:
