@@ -109,7 +109,7 @@ def test_a_method_without_soft_tokens_cannot_be_anchored(define):
 
 def test_a_users_dataset_wins_over_ours_of_its_name_or_id(define, train, tmp_path):
     notes = classmethod(lambda cls, home: {"mine": "yes"})
-    define("EuroSAT", DATASETS["EuroSAT"], folder="eurosat", doubts=notes)
+    define("EuroSAT", DATASETS["EuroSAT"], doubts=notes)
     train("ZeroshotCLIP")
     assert json.loads((tmp_path / "run/results.json").read_text())["notes"] == {"mine": "yes"}
 

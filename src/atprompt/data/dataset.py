@@ -40,7 +40,8 @@ class Dataset(host.DatasetBase):
     def __init_subclass__(cls) -> None:
         if "folder" in vars(cls) and "id" not in vars(cls):
             cls.id = cls.__name__.lower()
-        if vars(cls).get("id"):
+        replaces_a_base = cls.__name__ in [base.__name__ for base in cls.__mro__[1:]]
+        if cls.id and ("id" in vars(cls) or replaces_a_base):
             DATASETS.add(cls, alias=cls.id)
 
     def __init__(self, cfg: CfgNode) -> None:
