@@ -3,6 +3,7 @@
 import json
 import re
 
+import plain
 import pytest
 import torch
 from miniatures import NAMES, picture
@@ -15,6 +16,8 @@ from atprompt.runs.checkpoint import Checkpoint
 pytestmark = pytest.mark.gpu
 LEARNERS = [trainer.__name__ for trainer in TRAINERS if trainer.learns and trainer.takes_steps]
 IMAGES = [picture(label, 99) for label in range(4)]
+# On a GPU, whose sums have no fixed order, as a share of how far training moved. Lost momentum gives over 0.2.
+RESUME_TOLERANCE = 0.05
 
 
 class Killed(Exception):
@@ -23,6 +26,10 @@ class Killed(Exception):
 
 def frozen_tensors(clip):
     return [clip.text.vocabulary, *clip.text.buffers(), *clip.image.buffers()]
+
+
+def moved(tensors, start):
+    return torch.cat([(tensors[key] - first.cpu()).flatten() for key, first in start.items()])
 
 
 def loss_before_fit(trainer, student):
@@ -81,7 +88,10 @@ def test_contract(name, build, train, tmp_path, capsys):
         broken.train()
     assert "Resuming from epoch 2" in train(name, **settings, OUTPUT_DIR=tmp_path / "again")
     whole, resumed = (Checkpoint.read(tmp_path / run / "model.safetensors").tensors for run in ("run", "again"))
-    torch.testing.assert_close(resumed, whole, atol=0 if exact else 0.02, rtol=0)
+    assert resumed.keys() == whole.keys()
+    if exact:
+        torch.testing.assert_close(resumed, whole, atol=0, rtol=0)
+    assert plain.gap(moved(resumed, start), moved(whole, start)) < RESUME_TOLERANCE
 
     if trainer.test_split == "test":
         train(
