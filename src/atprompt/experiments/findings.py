@@ -44,7 +44,7 @@ class Findings:
             self.lines = [line for line in self.lines if line.runs]
             likeness.label_apart(self.lines)
             self.settings = likeness.shared_settings(self.lines)
-        self.scores = {line.label: summarise(self.table, _accuracies(line.runs)) for line in self.lines}
+        self.scores = {line.label: summarise(self.table, accuracies_of(line.runs)) for line in self.lines}
         self.has_mixed = any(MIXED in cell for scores in self.scores.values() for cell in scores.values())
 
     def _names(self, table_places: list[str]) -> list[str]:
@@ -97,7 +97,7 @@ def all_findings(output: Path) -> list[Findings]:
     return planned + [findings for findings in others if findings.runs]
 
 
-def _accuracies(runs: list[Measurement]) -> Accuracies:
+def accuracies_of(runs: list[Measurement]) -> Accuracies:
     accuracies: Accuracies = {}
     for run in runs:
         if "accuracy" in run.results:
