@@ -43,7 +43,7 @@ def test_fit_is_quiet_and_changes_no_global_state(photos, mini, capfd, tmp_path,
 def test_the_fit_command(cli, photos, mini, tmp_path):
     command = ["fit", photos, "-o", tmp_path / "model", "--backbone", mini, "--epochs", 1, "--shots", 3]
     out = cli(*command, "--attributes", "search", "TRAINER.SEARCH.BASES", "size,mood", "TRAINER.SEARCH.MIN_STEPS", 3)
-    assert "zero-shot CLIP" in out and "Precision" in out
+    assert "; zero-shot: " in out and "Precision" in out
     assert sorted(os.listdir(tmp_path / "model")) == [
         "confusion.png",
         "model.safetensors",

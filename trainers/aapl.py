@@ -31,11 +31,11 @@ class DeltaMetaTokens(ConditionalContext):
             "PREC": CONTEXT_KEYS["PREC"],
             "ALPHA": Option(-1.0, "the weight of AdTriplet", at_least=0),
             "BETA": Option(1.0, "the weight of the cross-entropy", at_least=0),
-            "MARGIN": Option(0.2, "of each triplet", at_least=0),
+            "MARGIN": Option(0.2, "the margin of each triplet loss", at_least=0),
             "LOSS": Option(
                 "adtriplet", "with triplet, the positive shares the class (Table 5)", ["adtriplet", "triplet"]
             ),
-            "CONSTRAINTS": Option(4, "2 has one anchor (Figure 5)", [4, 2]),
+            "CONSTRAINTS": Option(4, "4 sums two triplet losses, and 2 has one (Figure 5)", [4, 2]),
             "DISTANCE": Option("squared", "squared is as released, and plain as in Eq. 4", ["squared", "plain"]),
             "AUGMENTATIONS": Option(["all"], "two or more names, or good or bad (Table 6)"),
             "SPACE": Option(

@@ -1,6 +1,6 @@
 """Blend, our own method and the default of `fit`. It is in no paper; docs/head.md describes its head.
 
-Learned prompts make unseen classes worse than no training at all, so here training speaks only about what it saw:
+Learned prompts often make unseen classes worse than no training does, so here training speaks only about what it saw:
 
 - Trained classes are ranked by a closed-form head on frozen features, which corrects a prior from the class names.
 - Unseen classes are ranked by the zero-shot backbone, unchanged.

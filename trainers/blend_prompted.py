@@ -33,7 +33,7 @@ class PromptedRidgeHead(RidgeHead, GuidedContext):
         "BLEND": HEAD_KEYS
         | {
             "VIEWS": Option(4, "crops of each image for the prompt, encoded once and reused in every epoch", above=0),
-            "STEPS": Option(25, "in an epoch, at most", above=0),
+            "STEPS": Option(25, "the most steps in an epoch", above=0),
             "MAX_BATCH": Option(-1, f"what large sets' batches grow to: {MAX_BATCH}, or a size that you set", above=0),
             "FOLDS": Option(
                 2, "further prompts, each trained without a share of the images in order to score it", above=1

@@ -81,7 +81,7 @@ class LowRankTowers(TunedTowers):
         "CLIPLORA": {
             "RANK": Option(2, "r, of each change", above=0),
             "ALPHA": Option(1.0, "α: a change is scaled by α/√r", above=0),
-            "DROPOUT": Option(0.25, "of a change's input", at_least=0, at_most=0.99),
+            "DROPOUT": Option(0.25, "the dropout on a change's input", at_least=0, at_most=0.99),
             **schedule_keys("CLIPLORA"),
             **PRECISION_KEYS,
         }

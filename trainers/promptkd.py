@@ -121,7 +121,7 @@ class Student(VisualPrompts):
             "MAX_UNLABELED": Option(0, "caps the unlabelled pool, for short runs; 0 for all", at_least=0),
             "TEACHER": Option("", "a trained PromptSRC run; without one, the teacher is trained first"),
             "TEACHER_BACKBONE": Option(AUTO, f"by default {TEACHER_BACKBONE}", names_weights=True),
-            "TEACHER_EPOCHS": Option(20, "for a teacher that is trained here", at_least=0),
+            "TEACHER_EPOCHS": Option(20, "the epochs of a teacher that the run trains", at_least=0),
             "TEACHER_DEPTH": Option(9, "prompted blocks in each of its towers", above=0),
         }
     }

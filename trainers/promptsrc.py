@@ -49,8 +49,8 @@ class SelfRegulatedPrompts(VisualPrompts):
         "PROMPTSRC": PROMPT_KEYS
         | {
             "PROMPT_DEPTH_TEXT": Option(-1, "prompted blocks in the text tower", above=0),
-            "TEXT_LOSS_WEIGHT": Option(25.0, "of the pull towards the frozen text features", at_least=0),
-            "IMAGE_LOSS_WEIGHT": Option(10.0, "of the pull towards the frozen image features", at_least=0),
+            "TEXT_LOSS_WEIGHT": Option(25.0, "the weight of the pull to the frozen text features", at_least=0),
+            "IMAGE_LOSS_WEIGHT": Option(10.0, "the weight of the pull to the frozen image features", at_least=0),
             "GPA_MEAN": Option(
                 -1.0, "the epoch that weighs most in the averaged prompts", at_least=0, of_schedule=True
             ),

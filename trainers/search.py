@@ -53,7 +53,7 @@ class Mixture(Method):
     keys = {
         "SEARCH": {
             "BASES": Option([AUTO], "the pool of words; at most 8, or 255 candidates"),
-            "MAX_WORDS": Option(0, "in a candidate; 0 for no cap", at_least=0),
+            "MAX_WORDS": Option(0, "the most attributes in a candidate; 0 for no cap", at_least=0),
             "N_CTX": CONTEXT_KEYS["N_CTX"],
             "N_ATT": Option(4, "soft tokens before each attribute", above=0),
             "WEIGHT_LR": Option(0.02, "Adam's rate for the candidates' weights", at_least=0),

@@ -19,7 +19,7 @@ class NormsThenClassifier(TunedTowers):
 
     keys = {
         "TWOSTAGE": {
-            "FIRST_SHARE": Option(0.6, "of the steps, for the LayerNorms", at_least=0, at_most=1),
+            "FIRST_SHARE": Option(0.6, "the share of the steps that train the LayerNorms", at_least=0, at_most=1),
             **schedule_keys("TWOSTAGE"),
             **PRECISION_KEYS,
         }

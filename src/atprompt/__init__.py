@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from atprompt.classifier.fitting import fit
     from atprompt.classifier.loading import load
 
-__version__ = "0.1.0"
+__version__ = "0.2.0.dev0"
 __all__ = ["Classifier", "Estimator", "Evaluation", "Prediction", "UserError", "fit", "load"]
 
 _HOMES = {

@@ -101,6 +101,7 @@ class Evaluation:
 
     @property
     def accuracy(self) -> float:
+        """The share of images whose likeliest class is their label."""
         return 100 * self._estimate.accuracy
 
     @property
@@ -119,6 +120,7 @@ class Evaluation:
 
     @property
     def unknown_share(self) -> float | None:
+        """The share of images that are marked unknown, or None for a model that marks none."""
         return 100 * float(np.mean(self.unknown)) if self.unknown else None
 
     @cached_property
@@ -187,7 +189,7 @@ class Evaluation:
     def sheet(self) -> Sheet:
         low, high = self.interval
         kind = "Cross-validated accuracy" if self.cross_validated else "Accuracy"
-        beside = f"; zero-shot CLIP: {self.zero_shot.accuracy:.1f}%" if self.zero_shot else ""
+        beside = f"; zero-shot: {self.zero_shot.accuracy:.1f}%" if self.zero_shot else ""
         title = (
             f"{kind} {self.accuracy:.1f}% on {len(self.labels):,} images (95% interval {low:.1f} to {high:.1f}{beside})"
         )

@@ -39,7 +39,7 @@ def load(
             backbone's name gives a zero-shot classifier, for `classes` or for any that are given later.
         precision: "fp32" turns off all reduced precision, and "int8" is faster on a CPU.
         device: "cpu" or "cuda". By default, a GPU if there is one.
-        epoch: Of a run that kept several.
+        epoch: Which epoch's model to open, if the run kept several. By default, the last.
         backbone: Where local weights are now, if they have moved.
         classes, class_position, head_weight, teacher: The authors' files omit the backbone, AAPL's classes, the class
             position, DePT's λ and PromptKD's teacher. What is not given here is read from the run's log.txt, or else

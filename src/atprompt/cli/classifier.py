@@ -98,7 +98,7 @@ def fit_arguments(parser: ArgumentParser) -> None:
         action="store_false",
         help="without a test split, train on every image, as Blend and ATPBlend always do",
     )
-    add("--seed", type=int, default=1)
+    add("--seed", type=int, default=1, help="of all random draws (default: 1)")
     _add_device(parser, TRAINING_PRECISIONS)
     add_pairs(parser)
 

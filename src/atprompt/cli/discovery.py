@@ -120,7 +120,7 @@ def search_arguments(parser: ArgumentParser) -> None:
         help="with several, their agreement is reported (default: 1)",
     )
     add("--bases", nargs="+", metavar="WORD", help="default: the paper's for its datasets, else a general pool")
-    add("--shots", type=int, default=16)
+    add("--shots", type=int, default=16, help="training images a class (default: 16)")
     add("--train", metavar="TRAINER", help="then train and test this ATP trainer with the winner, on each seed")
     _add_language_model(parser)
     add_run_arguments(parser)

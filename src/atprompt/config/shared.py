@@ -36,7 +36,7 @@ SHARED = {
     "TRAINER.NAME": Option("", "as --trainer"),
     "TRAINER.PROTOCOL": Option(
         AUTO,
-        "whose recipe: base2new for half of the classes, transfer for all of ImageNet at 16 shots, else fewshot",
+        "picks the recipe: base2new for half of the classes, transfer for all of ImageNet at 16 shots, else fewshot",
         PROTOCOLS,
     ),
     BACKBONE: Option(AUTO, "as --backbone"),
@@ -50,8 +50,8 @@ SHARED = {
         True, "whether your own images, if they have no test split, give up a fifth to make one"
     ),
     "DATASET.TITLE": Option("", "what reports call your own images; by default, their folder's or table's name"),
-    "DATASET.LABEL_COLUMN": Option("", "of a table of your own images"),
-    "DATASET.PATH_COLUMN": Option("", "of a table of your own images"),
+    "DATASET.LABEL_COLUMN": Option("", "the column of labels, in a table of your own images"),
+    "DATASET.PATH_COLUMN": Option("", "the column of images, in such a table"),
     "DATASET.IMAGE_ROOT": Option("", "the folder that a table's paths start from"),
     "DATASET.CLASS_NAMES": Option("", "a file that names your own numbered classes"),
     "DATALOADER.NUM_WORKERS": Option(-1, "threads that decode images", at_least=0),
@@ -70,7 +70,7 @@ SHARED = {
     "OPTIM.NAME": Option("sgd", "the optimiser", ["sgd", "adam", "amsgrad", "adamw"]),
     "OPTIM.LR": Option(-1.0, "the learning rate", at_least=0),
     "OPTIM.MAX_EPOCH": Option(-1, "epochs", at_least=0),
-    "OPTIM.WEIGHT_DECAY": Option(5e-4, "of every trained tensor", at_least=0),
+    "OPTIM.WEIGHT_DECAY": Option(5e-4, "the weight decay of every trained tensor", at_least=0),
     "OPTIM.MOMENTUM": Option(0.9, "", at_least=0, needs=_SGD),
     "OPTIM.SGD_DAMPNING": Option(0, "Dassl's spelling", at_least=0, needs=_SGD),
     "OPTIM.SGD_NESTEROV": Option(False, "", needs=_SGD),

@@ -28,7 +28,7 @@ from atprompt.runs.state import State
 
 Scorer = Callable[[Tensor], Tensor]
 
-PRECISION_KEYS = {"PREC": Option("fp16", "fp32 turns off all reduced precision", PRECISIONS)}
+PRECISION_KEYS = {"PREC": Option("fp16", "fp16 is what suits the device, and int8 cannot train", PRECISIONS)}
 CONTEXT_KEYS = {
     "N_CTX": Option(-1, "soft tokens before the class name", above=0),
     "CTX_INIT": Option(AUTO, "a phrase that they start from; empty for a random start"),
