@@ -13,7 +13,7 @@ ROUNDS = 3
 LONG = 2.5  # seconds; work that takes longer is timed once, since warming up is a small part of it
 
 
-@dataclass
+@dataclass(eq=False)
 class Bench:
     """The options of run.py, and a folder `work` for inputs and outputs."""
 
@@ -35,17 +35,17 @@ class Bench:
 
     def race(self, contenders):
         """Each function's milliseconds, by name: the median of rounds in which they take turns, after a warm-up."""
-        first = {name: self._seconds(work, 1) for name, work in contenders.items()}
+        first = {name: self.seconds(work) for name, work in contenders.items()}
         rounds = {name: [] for name, seconds in first.items() if seconds < LONG and not self.miniature}
         repeats = dict.fromkeys(rounds, 1)
         if GPU:  # a round must be long enough to fill the device's queue
-            repeats = {name: max(1, int(0.05 / self._seconds(contenders[name], 1))) for name in rounds}
+            repeats = {name: max(1, int(0.05 / self.seconds(contenders[name]))) for name in rounds}
         for _ in range(ROUNDS):
             for name, times in rounds.items():
-                times.append(self._seconds(contenders[name], repeats[name]))
+                times.append(self.seconds(contenders[name], repeats[name]))
         return {name: 1e3 * statistics.median(rounds.get(name, [first[name]])) for name in contenders}
 
-    def _seconds(self, work, repeats):
+    def seconds(self, work, repeats=1):
         start = self._now()
         for _ in range(repeats):
             work()

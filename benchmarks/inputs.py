@@ -1,6 +1,7 @@
 """Random weights and generated JPEGs, so that the benchmark needs no download."""
 
 import json
+import math
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache, partial
 
@@ -14,7 +15,7 @@ from atprompt.backbones.sources import OPENAI
 from atprompt.data.dataset import DATASETS
 from atprompt.data.wordnet import published_names
 
-DISTINCT = 1024  # pictures of each size; larger sets repeat them
+DISTINCT_PIXELS = 200_000_000  # in the pictures of each size; larger sets repeat them
 
 
 def backbone(work, name="ViT-B/16"):
@@ -57,13 +58,13 @@ def photos(work, size, count):
     return files
 
 
-def write_classes(work, folder, names, count, size):
-    """Each file has its number appended, since files with the same bytes would be taken for copies of one image."""
+def write_classes(work, folder, names, count, size, first=0):
+    """From picture `first` on. Each file has its number appended, so that no two have the same bytes."""
     paths = [folder / name / f"{index}.jpg" for name in names for index in range(count)]
-    files = photos(work, size, min(len(paths), DISTINCT))
-    for number, path in enumerate(paths):
+    files = photos(work, size, min(first + len(paths), DISTINCT_PIXELS // math.prod(size)))
+    for number, path in enumerate(paths, first):
         path.parent.mkdir(parents=True, exist_ok=True)
-        path.write_bytes(files[number % DISTINCT].read_bytes() + f"{folder.name} {number}".encode())
+        path.write_bytes(files[number % len(files)].read_bytes() + f"{folder.name} {number}".encode())
     return folder
 
 

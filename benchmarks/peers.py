@@ -1,13 +1,14 @@
 """On a CPU, against the best that a user gets without writing kernels, and against the releases' way."""
 
 import warnings
-from functools import partial
+from functools import cache, partial
 
 import baseline
 import inputs
 import onnxruntime
 import open_clip
 import torch
+import torch._inductor.config
 from onnxruntime.quantization import quantize_dynamic
 from PIL import Image
 
@@ -21,11 +22,30 @@ from atprompt.prompts.prompt import Prompt
 
 CPU = torch.device("cpu")
 TEMPLATE = "a photo of a {}."
-BATCH = 8
+BATCH, TEXT_BATCH = 8, 30
 
 
 def in_bf16(work):
     return torch.autocast("cpu", torch.bfloat16)(work)
+
+
+def compiled(bench, work):
+    """In bf16, by `torch.compile` with frozen weights, which lets it pack them. The first call compiles."""
+    optimised = torch.compile(work, backend="eager" if bench.miniature else "inductor", dynamic=False)
+
+    def call(*given):
+        with torch.no_grad(), torch._inductor.config.patch(freezing=True):
+            return in_bf16(optimised)(*given)
+
+    return call
+
+
+@cache
+def compiled_image_tower(bench):
+    plain = baseline.plain_backbone(bench.backbone(), CPU)
+    tower, size = compiled(bench, plain.image.visual), plain.preprocess.size
+    tower(torch.zeros(BATCH, 3, size, size))
+    return tower
 
 
 def row(label, times, ours="ours"):
@@ -43,11 +63,17 @@ def text(bench):
 
     names = inputs.class_names(bench.count(300))
     sentences = [TEMPLATE.format(name) for name in names]
+
+    @torch.no_grad()
+    def in_batches(encode):
+        return [encode(part) for part in open_clip.tokenize(sentences).split(TEXT_BATCH)]
+
+    compiled_tower = compiled(bench, plain.model.encode_text)
+    compiled_tower(open_clip.tokenize(sentences[:TEXT_BATCH]))
     contenders = {
         "ours": lambda: template_features(clip, TEMPLATE, names),
-        "autocast": in_bf16(
-            lambda: [plain.model.encode_text(part) for part in open_clip.tokenize(sentences).split(32)]
-        ),
+        "autocast": in_bf16(partial(in_batches, plain.model.encode_text)),
+        "compiled": partial(in_batches, compiled_tower),
     }
     yield row(f"Scoring {len(names)} new names", bench.race(contenders))
 
@@ -65,13 +91,14 @@ def image(bench):
         return {name: partial(tower, *given) for name, tower in (towers | {"plain": plain.image}).items()}
 
     pixels = torch.randn(BATCH, 3, size, size)
-    times = bench.race(forwards(pixels))
+    times = bench.race(forwards(pixels) | {"compiled": partial(compiled_image_tower(bench), pixels)})
     yield row(f"Frozen image tower, {BATCH} images", times)
     yield row("The same in fp32", times, "ours_fp32")
 
     prompts = torch.randn(min(9, default.image.depth), 4, default.image.width, requires_grad=True)
     prompted = forwards(pixels[:4], Adaptation(inserted=Tokens(prompts)))
     del prompted["ours_fp32"]  # with gradients, ours is in fp32 anyway
+    prompted["ours"]().sum().backward()  # loads that tower
     yield row("Prompted image tower in fp32, forward and backward, 4 images", bench.race(with_backward(prompted)))
 
 
@@ -103,12 +130,13 @@ def predict(bench):
     def by_hand(tower):
         pixels = torch.stack([transform(Image.open(file)) for file in files])
         features = torch.cat([tower(part) for part in pixels.split(BATCH)])
-        return torch.nn.functional.normalize(features) @ weight.T
+        return torch.nn.functional.normalize(features.float()) @ weight.T
 
     exported, quantised = onnx_towers(model.visual, model.visual.image_size[0], bench.work)
     contenders = {
         "ours": partial(atprompt.load(backbone, device="cpu").logits, files, names),
         "autocast": in_bf16(partial(by_hand, model.visual)),  # around all batches, so that weights are cast once
+        "compiled": partial(by_hand, compiled_image_tower(bench)),
         "onnx": partial(by_hand, exported),
         "onnx_int8": partial(by_hand, quantised),
     }

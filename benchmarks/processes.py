@@ -107,8 +107,9 @@ def imagenet(bench):
     yield row(bench, "Attribute search, ImageNet size", lambda _: [search], warm=False, DATA=root)
 
 
-def folder(bench, classes, each, size=PHOTO):
-    return inputs.write_classes(bench.work, Path(mkdtemp(dir=bench.work)), inputs.class_names(classes), each, size)
+def folder(bench, classes, each, size=PHOTO, first=0):
+    names = inputs.class_names(classes)
+    return inputs.write_classes(bench.work, Path(mkdtemp(dir=bench.work)), names, each, size, first)
 
 
 def fit_and_predict(bench, backbone, classes, shots, predicted, size):

@@ -41,11 +41,14 @@ COLUMNS = {
         "ours_host_gib": "GiB",
         "other_host_gib": "Version 0.1.0",
     },
+    "small_s": {"work": "Work", "small_s": "Small, s", "large_s": "Large, s", "large_host_gib": "Large, GiB"},
     "autocast": {
         "work": "Work, ms",
         "ours": "Ours",
         "autocast": "open_clip, bf16",
         "autocast_ratio": "Ratio",
+        "compiled": "Compiled",
+        "compiled_ratio": "Ratio",
         "plain": "Plain",
         "plain_ratio": "Ratio",
         "onnx": "ONNX fp32",
@@ -56,6 +59,7 @@ COLUMNS = {
 RATIOS = {
     "step_ratio": ("plain_step_ms", "step_ms"),
     "autocast_ratio": ("autocast", "ours"),
+    "compiled_ratio": ("compiled", "ours"),
     "plain_ratio": ("plain", "ours"),
 }
 

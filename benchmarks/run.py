@@ -14,6 +14,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from unittest import mock
 
+import growth
 import peers
 import processes
 import steps
@@ -29,10 +30,11 @@ SUITES = {
         *(peers.peers, steps.towers, steps.targets, steps.trainers),
         *(processes.papers, processes.sweep, processes.imagenet),
         *(processes.classifier, processes.limits, processes.startup, processes.defaults),
+        *(growth.commands, growth.python),
     ]
 }
 ON_GPU = ["towers", "targets", "trainers", "papers", "sweep", "imagenet", "classifier"]
-ON_CPU = ["peers", "trainers", "classifier", "limits", "startup"]
+ON_CPU = ["peers", "trainers", "classifier", "limits", "startup", "commands", "python"]
 
 
 def parse(words):
