@@ -7,6 +7,7 @@ import subprocess
 import sys
 import time
 from contextlib import suppress
+from itertools import product
 from pathlib import Path
 from tempfile import mkdtemp
 
@@ -112,31 +113,44 @@ def folder(bench, classes, each, size=PHOTO, first=0):
     return inputs.write_classes(bench.work, Path(mkdtemp(dir=bench.work)), names, each, size, first)
 
 
-def fit_and_predict(bench, backbone, classes, shots, predicted, size):
+def fitted(bench, flags, classes, shots, size, on=""):
+    """The row of `fit`, and the folder of its model."""
     data, models = folder(bench, classes, shots, size), []
 
     def fit(output):
         models.append(Path(output, "model"))
-        return [[*ATPROMPT, "fit", data, "-o", models[-1], "--backbone", backbone]]
+        return [[*ATPROMPT, "fit", data, "-o", models[-1], *flags]]
 
-    yield row(bench, f"`fit`, {classes:,} classes × {shots} images", fit, warm=classes < 1000)
-    for count in map(bench.count, predicted):
-        command = [*ATPROMPT, "predict", models[0], folder(bench, 1, count, size)]
-        label = f"`predict`, {count:,} image{'s' * (count > 1)}, {classes:,} classes"
-        yield row(bench, label, lambda _, command=command: [command], warm=False)
+    return row(bench, f"`fit`, {classes:,} classes × {shots} images{on}", fit, warm=classes < 1000), models[0]
+
+
+def once(bench, label, *words):
+    return row(bench, label, lambda _: [[*ATPROMPT, *words]], warm=False)
 
 
 def classifier(bench):
-    for classes in bench.classes:
-        predicted = [1, bench.predicted] if classes == bench.classes[0] else [bench.predicted]
-        yield from fit_and_predict(bench, bench.backbone(), bench.count(classes), 16, predicted, PHOTO)
+    """On OpenAI's ViT-B/16, and on the default towers with their published weights."""
+    towers = {"ViT-B/16": ["--backbone", bench.backbone()]} | ({} if bench.miniature else {"the default towers": []})
+    for classes, (name, flags) in product(map(bench.count, bench.classes), towers.items()):
+        fit, model = fitted(bench, flags, classes, 16, PHOTO, f", on {name}")
+        yield fit
+        each = max(1, bench.count(bench.predicted) // classes)
+        one, many = folder(bench, 1, 1), folder(bench, classes, each, first=16 * classes)
+        yield once(bench, "`predict`, 1 image", "predict", model, one)
+        yield once(bench, f"`predict`, {classes * each:,} images", "predict", model, many)
+        if not GPU and any(map(torch.cpu.get_capabilities().get, ["avx512_vnni", "avx_vnni"])):
+            yield once(bench, "The same in int8", "predict", model, many, "--precision", "int8")
+        yield once(bench, "`evaluate` on them", "evaluate", model, many, "--report", model / "many.html")
+        yield once(bench, "`export` to ONNX", "export", model, "-o", model / "model.onnx")
 
 
 def limits(bench):
     """How `fit` and `predict` grow, on a backbone of two narrow blocks and small images."""
-    backbone = inputs.narrow_backbone(bench.work)
-    yield from fit_and_predict(bench, backbone, bench.count(1000), 5, [10_000, 100_000], (64, 64))
-    yield from fit_and_predict(bench, backbone, bench.count(10_000), 5, [], (64, 64))
+    flags, size = ["--backbone", inputs.narrow_backbone(bench.work)], (64, 64)
+    fit, model = fitted(bench, flags, bench.count(10_000), 5, size)
+    yield fit
+    images = bench.count(100_000)
+    yield once(bench, f"`predict`, {images:,} images", "predict", model, folder(bench, 1, images, size))
 
 
 def in_turns(bench, label, words, rounds=1):
@@ -167,7 +181,7 @@ def startup(bench):
 
 
 def defaults(bench):
-    """`fit` and `predict` as each installation has them by default. Only this suite needs published weights."""
+    """`fit` and `predict` as each installation has them by default. It needs published weights."""
     data, image, models = folder(bench, bench.count(10), 16), folder(bench, 1, 1), Path(mkdtemp(dir=bench.work))
     flags = ["--backbone", bench.backbone()] if bench.miniature else []
     label = "`fit`, 10 classes × 16 images, by default"

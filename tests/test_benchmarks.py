@@ -5,6 +5,7 @@ import os
 import sys
 from importlib import import_module
 from pathlib import Path
+from statistics import fmean
 from unittest import mock
 
 import plain
@@ -87,7 +88,26 @@ def test_the_classifiers_accuracy_is_measured(benchmark, mini, teacher, monkeypa
     assert [row["task"] for row in rows] == ["a", "b"] and all(row["fit"] > 50 and "estimate" in row for row in rows)
 
 
-@pytest.mark.parametrize("script", ["publish", "publish_accuracy"])
+def test_kept_runs_make_the_tables_that_their_results_give(benchmark, cli, data, mini, monkeypatch, tmp_path):
+    keep, publish = benchmark("keep_runs"), benchmark("publish_runs")
+    for module in (keep, publish):
+        monkeypatch.setattr(module, "KEPT", tmp_path / "kept")
+    grid = ["--datasets", "eurosat", "--trainers", "ATPCoOp", "--controls", "--seeds", 1, 2, "--shots", 2]
+    cli("sweep", *grid, "--root", data, "--backbone", mini, "-o", tmp_path / "out", "OPTIM.MAX_EPOCH", 1)
+    keep.main([str(tmp_path / "out"), "--commit", "abc1234"])
+    chosen = f"base2new eurosat 2 {mini} ATPCoOp"
+    page = publish.filled(f"<!-- runs: {chosen} -->\n<!-- end -->\n<!-- gains: {chosen} -->\n<!-- end -->")
+
+    novel = {False: [], True: []}  # by whether the run is the control
+    for file in (tmp_path / "out").glob("base2new/test_new/**/results.json"):
+        novel["words" in file.parts[-3]].append(json.loads(file.read_text())["accuracy"])
+    ours, control, gain = (line.split(" | ") for line in page.splitlines() if line.startswith("| ATPCoOp"))
+    assert ours[3].startswith(f"{fmean(novel[False]):.2f}") and control[3].startswith(f"{fmean(novel[True]):.2f}")
+    assert float(gain[4].split()[0]) == pytest.approx(fmean(novel[False]) - fmean(novel[True]), abs=0.01)
+    assert "MAX_EPOCH 1" in ours[0] and "abc1234" in page
+
+
+@pytest.mark.parametrize("script", ["publish", "publish_accuracy", "publish_runs"])
 def test_the_published_tables_are_the_recorded_results(benchmark, script):
     publish = benchmark(script)
     page = publish.PAGE.read_text(encoding="utf-8")
