@@ -108,7 +108,7 @@ def side_by_side(rows_by_size):
     """One row for each kind of work, from `{size: {work: measurement}}`."""
     for work in filter(None, rows_by_size["small"]):  # work without a label only prepares for other work
         measured = {f"{size}_{key}": value for size, rows in rows_by_size.items() for key, value in rows[work].items()}
-        yield {"work": f"`{work}`", **measured}
+        yield {"work": work, **measured}
 
 
 def commands(bench):
