@@ -97,9 +97,9 @@ def image(bench):
 
     prompts = torch.randn(min(9, default.image.depth), 4, default.image.width, requires_grad=True)
     prompted = forwards(pixels[:4], Adaptation(inserted=Tokens(prompts)))
-    del prompted["ours_fp32"]  # with gradients, ours is in fp32 anyway
+    del prompted["ours_fp32"]  # with gradients, our forward pass is in fp32 anyway
     prompted["ours"]().sum().backward()  # loads that tower
-    yield row("Prompted image tower in fp32, forward and backward, 4 images", bench.race(with_backward(prompted)))
+    yield row("Prompted image tower, forward and backward, 4 images", bench.race(with_backward(prompted)))
 
 
 def onnx_towers(visual, size, folder):

@@ -71,13 +71,15 @@ def test_a_tower_can_be_printed_and_hooked(clip):
 
 
 @pytest.mark.parametrize("kind", ["inserted", "low_rank", "norms"])
-def test_a_bf16_tower_is_trained_through_in_fp32(mini, kind):
+def test_training_through_a_bf16_tower_rounds_only_the_backward_pass(mini, kind):
+    torch.manual_seed(0)
     cpu, pixels = torch.device("cpu"), torch.randn(3, 3, 32, 32)
     fast, exact = (load_backbone(mini, cpu, Precision(image=dtype)).image for dtype in (torch.bfloat16, torch.float32))
     values = learned(3, 2, 64, device=cpu)
     changes = {"inserted": Tokens(values), "low_rank": {1: LowRank(values, values.mT)}, "norms": {1: values[:2]}}
     adaptation = Adaptation(**{kind: changes[kind]})
-    ours, theirs = (torch.autograd.grad(tower(pixels, adaptation).sin().sum(), values) for tower in (fast, exact))
-    torch.testing.assert_close(ours, theirs, atol=0, rtol=0)
+    features = [tower(pixels, adaptation) for tower in (fast, exact)]
+    assert plain.gap(*features) < 1e-6
+    assert 0 < plain.gap(*(torch.autograd.grad(each.sin().sum(), values)[0] for each in features)) < 2**-7
     with torch.no_grad():  # without gradients it is still bf16
         assert 1e-4 < plain.gap(fast(pixels, adaptation), exact(pixels, adaptation)) < 0.1

@@ -144,13 +144,21 @@ def test_the_cpus_fast_product_is_pytorchs_plain_one(activation, dtype, tokens):
 
 
 @pytest.mark.parametrize("key_offset", [0, 8])
-def test_bf16_attention_and_its_gradient_equal_the_definition(key_offset):
+@pytest.mark.parametrize(
+    ("forward", "backward", "tolerances"),
+    [
+        (torch.bfloat16, None, (1e-2, 2e-2)),
+        (torch.float32, torch.bfloat16, (1e-6, 1e-2)),
+        (torch.float64, torch.float64, (1e-7, 1e-7)),
+    ],
+)
+def test_attention_and_its_gradient_equal_the_definition(key_offset, forward, backward, tolerances):
     torch.manual_seed(0)
-    qkv = (torch.randn(3, 50, 3, 128) + torch.tensor([0, key_offset, 0])[:, None]).flatten(2).bfloat16()
-    exact = qkv.double().requires_grad_()
+    qkv = (torch.randn(3, 50, 3, 128) + torch.tensor([0, key_offset, 0])[:, None]).flatten(2).to(forward)
+    exact = qkv.double().clone().requires_grad_()
     q, k, v = exact.view(3, 50, 3, 2, 64).permute(2, 0, 3, 1, 4)
     theirs = ((q @ k.mT / 8).softmax(-1) @ v).transpose(1, 2).flatten(2)
-    ours, direction = ops.attention(qkv.requires_grad_(), heads=2), torch.randn(3, 50, 128).bfloat16()
-    assert plain.gap(ours, theirs) < 1e-2
+    ours, direction = ops.attention(qkv.requires_grad_(), 2, backward=backward), torch.randn(3, 50, 128).to(forward)
+    assert plain.gap(ours, theirs) < tolerances[0]
     (gradient,), (expected,) = torch.autograd.grad(ours, qkv, direction), torch.autograd.grad(theirs, exact, direction)
-    assert plain.gap(gradient, expected) < 2e-2
+    assert plain.gap(gradient, expected) < tolerances[1]

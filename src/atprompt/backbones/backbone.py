@@ -118,9 +118,11 @@ class Backbone:
 
     @cached_property
     def _trained_image_tower(self) -> ImageTower:
-        """A second copy, loaded only for a method that trains through it."""
+        """A second copy, loaded only for a method that trains through it. Only its forward pass is more precise."""
         twin = Backbone(self.name, self.device, Precision(image=self.precision.trained_image))
         require(twin.fingerprint == self.fingerprint, f"The weights of {self.name} changed while in use. Start again.")
+        assert isinstance(twin.image, vision.VisionTransformer)
+        twin.image.transformer.round_gradients(self.precision.image)
         return twin.image
 
     def _text_tower(self, design: Design | None, state: dict[str, Tensor], model: Any) -> TextTower:

@@ -39,7 +39,10 @@ class Precision:
 
     @property
     def trained_image(self) -> torch.dtype:
-        """For gradients through the image tower. In bf16 they err four times as much as in fp16."""
+        """For the forward pass of training through the image tower.
+
+        After one in bf16, gradients err four times as much as in fp16. A backward pass in bf16 does no such harm.
+        """
         return torch.float32 if self.image == torch.bfloat16 else self.image
 
     @property

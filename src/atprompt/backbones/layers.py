@@ -43,6 +43,8 @@ class Layer(nn.Module):
 
 
 class Linear(Layer):
+    backward_dtype: torch.dtype | None = None  # a narrower type than the weight's, for oneDNN's backward product
+
     def forward(self, x: Tensor, activation: str = "") -> Tensor:
         """`activation` is "", "silu", "gelu" or "gelu_tanh"."""
         if x.device.type != "cpu" or not _has_onednn(x.dtype) or torch.compiler.is_exporting() or not x.numel():
@@ -60,7 +62,7 @@ class Linear(Layer):
 
     @cached_property
     def packed_for_backward(self) -> Tensor:
-        return torch.ops.mkldnn._reorder_linear_weight(self.weight.T.contiguous())
+        return torch.ops.mkldnn._reorder_linear_weight(self.weight.T.to(self.backward_dtype).contiguous())
 
 
 @cache
@@ -83,7 +85,8 @@ class _Product(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *gradients: Any) -> Any:
-        return _product(gradients[0], ctx.layer.packed_for_backward, None), None
+        weight, gradient = ctx.layer.packed_for_backward, gradients[0]
+        return _product(gradient.to(weight.dtype), weight, None).to(gradient.dtype), None
 
 
 def _activate(x: Tensor, activation: str) -> Tensor:

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from atprompt.backbones import cpu_attention
 from atprompt.backbones.layers import Affine, Linear
 from atprompt.backbones.packing import ROW
 
@@ -85,14 +86,17 @@ def linear_activation(x: Tensor, layer: Linear, activation: str) -> Tensor:
     return kernels.linear_silu(x, *layer.tensors) if kernels else layer(x, activation)
 
 
-def attention(qkv: Tensor, heads: int, reach: Tensor | None = None) -> Tensor:
+def attention(qkv: Tensor, heads: int, reach: Tensor | None = None, backward: torch.dtype | None = None) -> Tensor:
     """Self-attention within each row of `qkv` (rows, slots, 3 × width).
 
     With `reach` (distinct rows, slots), slot j is seen by slots j ≤ i < reach[j] alone; its rows repeat in a cycle.
+    Without it, `backward` can name a narrower type for the backward pass.
     """
     rows, slots, _ = qkv.shape
-    if reach is None and qkv.dtype == torch.bfloat16 and _products_beat_flash(qkv.device):
-        return torch.stack([_attention_by_products(row, heads) for row in qkv]).view(rows, slots, -1)
+    if reach is None and backward and qkv.requires_grad:
+        return cpu_attention.RoundedBackward.apply(qkv, heads, backward)
+    if reach is None and qkv.dtype == torch.bfloat16 and cpu_attention.beats_flash(qkv.device):
+        return cpu_attention.attend(qkv, heads)
     q, k, v = qkv.view(rows, slots, 3, heads, -1).permute(2, 0, 3, 1, 4)  # each (rows, heads, slots, head width)
     mask = None
     if reach is not None:
@@ -102,22 +106,6 @@ def attention(qkv: Tensor, heads: int, reach: Tensor | None = None) -> Tensor:
         i = torch.arange(slots, device=qkv.device)[:, None]
         mask = ((i >= i.T) & (i < reach[:, None, None, :])).repeat(rows // len(reach), 1, 1, 1)
     return F.scaled_dot_product_attention(q, k, v, attn_mask=mask).transpose(1, 2).reshape(rows, slots, -1)
-
-
-def _products_beat_flash(device: torch.device) -> bool:
-    """On a CPU, PyTorch's own attention multiplies in bf16 only with AMX. `bmm` does so with AVX-512 too."""
-    if device.type != "cpu" or torch.compiler.is_exporting():
-        return False
-    capabilities = torch.cpu.get_capabilities()
-    return bool(capabilities.get("avx512_bf16")) and not capabilities.get("amx_bf16")
-
-
-def _attention_by_products(qkv: Tensor, heads: int) -> Tensor:
-    """(slots, heads, head width) for one row, whose scores fit the processor's cache."""
-    q, k, v = qkv.view(len(qkv), 3, heads, -1).permute(1, 2, 0, 3).contiguous()
-    k = k - k.detach().mean(1, keepdim=True)  # softmax ignores this shift, and smaller scores lose less to rounding
-    scores = torch.baddbmm(q.new_zeros(()), q, k.mT, beta=0, alpha=q.shape[-1] ** -0.5)
-    return torch.bmm(scores.softmax(-1), v).transpose(0, 1)
 
 
 def warm_up(device: torch.device) -> None:

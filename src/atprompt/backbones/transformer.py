@@ -99,7 +99,7 @@ class Block(nn.Module):
         qkv = self.qkv(normed)
         if low_rank:
             qkv = qkv + low_rank(normed)
-        attended = ops.attention(qkv, self.heads, reach)
+        attended = ops.attention(qkv, self.heads, reach, self.qkv.backward_dtype)
         if keep:
             stream, attended = Stream(keep(stream.base), stream.pending), keep(attended)
         stream = ops.add_linear(stream, attended, self.out)
@@ -131,6 +131,12 @@ class Transformer(nn.Module):
         """A copy of every block's LayerNorms (depth, 2, [gain, bias], width), on the CPU."""
         pairs = [[torch.stack(block.norm_1.tensors), torch.stack(block.norm_2.tensors)] for block in self._blocks()]
         return torch.stack([torch.stack(pair) for pair in pairs]).cpu()
+
+    def round_gradients(self, dtype: torch.dtype) -> None:
+        """From now on, the blocks' backward passes on a CPU multiply in `dtype`. Their forward passes do not change."""
+        for layer in self.modules():
+            if isinstance(layer, Linear):
+                layer.backward_dtype = dtype
 
     def _blocks(self) -> Iterator[Block]:
         return (block for block in self.blocks if isinstance(block, Block))

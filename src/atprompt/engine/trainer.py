@@ -113,7 +113,7 @@ class Trainer(Declaration, host.TrainerX):
         precision = self.clip.precision
         say(f"Backbone: {self.clip.name} on {self.device}, text {precision.text}, images {precision.image}")
         if self.learns and self.model.prompts_images and precision.trained_image != precision.image:
-            say(f"Training passes through the image tower are in {precision.trained_image}")
+            say(f"In training, the image tower's forward pass is in {precision.trained_image}")
 
     def build_optimizers(self) -> list[Optimizer]:
         """The run's optimisers. The first follows the learning-rate schedule."""

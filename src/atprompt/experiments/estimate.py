@@ -110,7 +110,8 @@ def _speeds(backbone: str, precision: str, use_cuda: bool) -> Speeds | None:
     patches = (source.preprocess.size // vision["patch_size"]) ** 2 + 1
     image = patches * _operations(vision["layers"], vision["width"])
     token = _operations(text["layers"], text["width"]) / _rate(device, types.text)
-    return Speeds(image / _rate(device, types.image), token, 2 * image / _rate(device, types.trained_image))
+    frozen = image / _rate(device, types.image)  # a backward pass costs the same
+    return Speeds(frozen, token, frozen + image / _rate(device, types.trained_image))
 
 
 def _operations(layers: int, width: int) -> float:
