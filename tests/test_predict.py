@@ -53,6 +53,8 @@ def test_other_spellings_are_the_trained_classes(cli, model, photos):
     )
     assert set(json.loads(out)["probabilities"]) == {"Tra-in", "lynx", "puma"}
     assert "Tra-in as train" in cli.err and "by name alone: lynx, puma" in cli.err
+    (remark,) = classifier.naming_remarks([f"breed {number}" for number in range(1000)])
+    assert remark.endswith("breed 19 and 980 more")
 
 
 def test_a_path_is_no_class(cli, model, photos, monkeypatch):

@@ -16,6 +16,7 @@ from atprompt.backbones.devices import pick_device
 from atprompt.classifier import downloads
 from atprompt.classifier.evaluation import Evaluation
 from atprompt.classifier.labelling import Shortlist
+from atprompt.config.shared import BACKBONE
 from atprompt.data.class_names import check_names, is_number, match_names, name_key, some
 from atprompt.data.dividing import for_evaluation
 from atprompt.data.folders import expand
@@ -28,7 +29,6 @@ from atprompt.engine.declaration import TRAINERS
 from atprompt.engine.evaluation import check_logits, evaluate
 from atprompt.engine.feed import CHUNK, Feed
 from atprompt.engine.method import Method, Scorer
-from atprompt.engine.resolve import BACKBONE
 from atprompt.errors import require
 from atprompt.formats import printable
 from atprompt.images.in_memory import each_image, snapshot
@@ -283,7 +283,7 @@ class Classifier:
         respelled = [f"{name} as {read}" for name, read in zip(names, self._as_trained(names)) if name != read]
         unseen = [name for name, trained in zip(names, self.trained_names(names)) if trained is None]
         listed = {"Read as trained classes": respelled, "Not trained on, so known by name alone": unseen}
-        return [printable(f"{title}: {', '.join(entries)}") for title, entries in listed.items() if entries]
+        return [printable(f"{title}: {some(entries, 20)}") for title, entries in listed.items() if entries]
 
     def save(self, path: PathLike, overwrite: bool = False) -> None:
         """Write one small file: `path` if that ends in .safetensors, else a file in that folder."""

@@ -15,7 +15,7 @@ from atprompt.classifier import downloads, measuring
 from atprompt.classifier.classifier import Classifier, Images, PathLike, resolve_device
 from atprompt.classifier.output import Output
 from atprompt.classifier.plan import SEARCH, Plan
-from atprompt.config.shared import ATTRIBUTES_FROM
+from atprompt.config.shared import ATTRIBUTES_FROM, BACKBONE
 from atprompt.console import progress, silenced
 from atprompt.data.copies import survey
 from atprompt.data.dividing import for_training
@@ -25,7 +25,7 @@ from atprompt.data.rows import ClassNames
 from atprompt.datasets.image_folder import already_read, read_options, self_trains
 from atprompt.engine import leaks, models
 from atprompt.engine.configure import merge
-from atprompt.engine.resolve import BACKBONE, resolve
+from atprompt.engine.resolve import resolve
 from atprompt.engine.trainer import Trainer, trainer_class
 from atprompt.errors import require
 from atprompt.images.in_memory import is_path

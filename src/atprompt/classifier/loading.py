@@ -10,11 +10,12 @@ import torch
 from atprompt.backbones import library, sources, torchscript
 from atprompt.classifier import downloads
 from atprompt.classifier.classifier import Classifier, PathLike, resolve_device, restored
+from atprompt.config.shared import BACKBONE
 from atprompt.data.class_names import check_names
 from atprompt.engine import leaks, models
 from atprompt.engine.configure import merge
 from atprompt.engine.declaration import TRAINERS
-from atprompt.engine.resolve import BACKBONE, resolve
+from atprompt.engine.resolve import resolve
 from atprompt.errors import UserError, require
 from atprompt.releases.models import known_classes, omitted_settings
 from atprompt.runs.folder import RunFolder

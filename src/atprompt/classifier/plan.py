@@ -6,10 +6,9 @@ from typing import Any, Self
 
 from yacs.config import CfgNode
 
-from atprompt.config.shared import ATTRIBUTES
+from atprompt.config.shared import ATTRIBUTES, BACKBONE
 from atprompt.config.tree import convert
 from atprompt.engine.configure import applicable, merge
-from atprompt.engine.resolve import BACKBONE
 from atprompt.engine.trainer import Trainer, trainer_class
 from atprompt.errors import require
 from atprompt.trainers.blend import Blend
