@@ -2,23 +2,21 @@
 
     python benchmarks/classifier_accuracy.py --task pets benchmarks/tasks/pets.csv CasCAM/ --task ...
 
-A task is a name, a table with a train and a test split, and the folder of its images. Up to 16 training images a class
-are drawn once, and each smaller draw is taken from those. Of over 1,200 test images, each class's first are taken, 600
-in all. Every fit's figures go to benchmarks/results/classifier.json, from which publish_accuracy.py makes the tables.
+real_tasks.py says what a task is. Each smaller draw is taken from its 16 training images a class. Every fit's figures
+go to benchmarks/results/classifier.json, from which publish_accuracy.py makes the tables.
 """
 
-import argparse
-import csv
 import random
 import shutil
 from contextlib import suppress
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import NamedTuple
 
 import numpy as np
 import torch
-from run import machine
+from hardware import machine
+from pages import RESULTS
+from real_tasks import draw, parse, write_table
 from sklearn.linear_model import LogisticRegression
 from sklearn.model_selection import GridSearchCV
 
@@ -27,9 +25,7 @@ from atprompt.backbones.backbone import load_backbone
 from atprompt.backbones.devices import pick_device
 from atprompt.cli import main as command
 from atprompt.console import silenced
-from atprompt.data.items import by_label, sample
-from atprompt.data.labelled import read_labelled
-from atprompt.data.rows import ReadOptions
+from atprompt.data.items import by_label
 from atprompt.engine.method import unit
 from atprompt.files import read_json, write_json
 from atprompt.images.features import FrozenEncoder
@@ -38,34 +34,6 @@ from atprompt.images.views import ImageSet
 DRAWS = {1: [1, 2, 3], 4: [1, 2, 3], 16: [1]}  # the seeds, by shots
 PEER = "DINOv2-B"
 FOREIGN = 100  # test images of each other task, for the unknown test and as junk
-MOST_SHOTS, MOST_TESTED = 16, 600
-
-
-class Task(NamedTuple):
-    name: str
-    train: list
-    test: list
-
-
-def draw(items, shots, seed):
-    rng = random.Random(seed)
-    return [item for group in by_label(items).values() for item in sample(group, shots, rng)]
-
-
-def read_task(name, data, root):
-    splits = read_labelled(Path(data), ReadOptions(image_root=root)).splits
-    classes = by_label(splits.test)
-    test = splits.test
-    if len(test) > 2 * MOST_TESTED:
-        test = [item for group in classes.values() for item in group[: MOST_TESTED // len(classes)]]
-    return Task(name, draw(splits.train, MOST_SHOTS, 0), test)
-
-
-def write_table(path, items, unlabelled=()):
-    rows = [(item.impath, item.classname) for item in items] + [(item.impath, "") for item in unlabelled]
-    with path.open("w", newline="", encoding="utf-8") as file:
-        csv.writer(file).writerows([("path", "label"), *rows])
-    return path
 
 
 def fit(work, train, pile=()):
@@ -145,17 +113,13 @@ def measure(work, task, others):
 
 
 def main(words=None):
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--task", nargs=3, action="append", required=True, metavar=("NAME", "TABLE", "IMAGES"))
-    parser.add_argument("-o", "--output", type=Path, default=Path(__file__).parent / "results/classifier.json")
-    options = parser.parse_args(words)
-    tasks, rows = [read_task(*words) for words in options.task], []
+    (tasks, output), rows = parse(words, __doc__, RESULTS / "classifier.json"), []
     with TemporaryDirectory() as work:
         for task in tasks:
             for row in measure(Path(work), task, [other for other in tasks if other is not task]):
                 rows.append({key: round(value, 2) if isinstance(value, float) else value for key, value in row.items()})
                 print(rows[-1])
-                write_json(options.output, {"machine": machine(cpu_time=False), "rows": rows})
+                write_json(output, {"machine": machine(), "rows": rows})
 
 
 if __name__ == "__main__":

@@ -12,12 +12,13 @@ import subprocess
 import sys
 from pathlib import Path
 
-import torch
+from hardware import LIBRARY, processor
+from pages import RESULTS
 
 from atprompt.experiments.findings import all_findings
 from atprompt.files import write
 
-KEPT = Path(__file__).parent / "results/runs"
+KEPT = RESULTS / "runs"
 
 
 def current_commit():
@@ -28,8 +29,7 @@ def current_commit():
 
 def hardware(run):
     device = run.training.results.get("device", "CPU")
-    name = torch.cpu.get_capabilities()["cpu_name"] if device == "CPU" else device
-    return f"{name}, PyTorch {torch.__version__.partition('+')[0]}"
+    return f"{processor() if device == 'CPU' else device}, {LIBRARY}"
 
 
 def main(words):

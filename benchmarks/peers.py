@@ -15,6 +15,7 @@ from PIL import Image
 import atprompt
 from atprompt.backbones.adaptation import Adaptation, Tokens
 from atprompt.backbones.backbone import load_backbone
+from atprompt.backbones.devices import has_int8
 from atprompt.console import silenced
 from atprompt.prompts.layout import attribute_layout
 from atprompt.prompts.names import template_features
@@ -140,10 +141,8 @@ def predict(bench):
         "onnx": partial(by_hand, exported),
         "onnx_int8": partial(by_hand, quantised),
     }
-    try:
+    if has_int8():
         contenders["ours_int8"] = partial(atprompt.load(backbone, "int8", device="cpu").logits, files, names)
-    except atprompt.UserError as refusal:
-        print(refusal)
     times = bench.race(contenders)
     yield row(f"`predict`, {len(files)} files to logits", times)
     if "ours_int8" in times:

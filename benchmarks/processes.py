@@ -15,6 +15,8 @@ import inputs
 import torch
 from bench import GPU, ROUNDS
 
+from atprompt.backbones.devices import has_int8
+
 ROOT = Path(__file__).parents[1]
 MODULE = ["-P", "-m", "atprompt"]
 ATPROMPT, BASELINE = [sys.executable, *MODULE], [sys.executable, ROOT / "benchmarks/baseline.py"]
@@ -138,7 +140,7 @@ def classifier(bench):
         one, many = folder(bench, 1, 1), folder(bench, classes, each, first=16 * classes)
         yield once(bench, "`predict`, 1 image", "predict", model, one)
         yield once(bench, f"`predict`, {classes * each:,} images", "predict", model, many)
-        if not GPU and any(map(torch.cpu.get_capabilities().get, ["avx512_vnni", "avx_vnni"])):
+        if not GPU and has_int8():
             yield once(bench, "The same in int8", "predict", model, many, "--precision", "int8")
         yield once(bench, "`evaluate` on them", "evaluate", model, many, "--report", model / "many.html")
         yield once(bench, "`export` to ONNX", "export", model, "-o", model / "model.onnx")

@@ -1,16 +1,9 @@
 """Write the tables and the chart of docs/performance.md from benchmarks/results/."""
 
-import json
-import re
-from functools import cache
-from pathlib import Path
-
 import numpy as np
+from pages import DOCS, markdown, recorded, rewrite
 
 from atprompt import charts
-
-HERE = Path(__file__).parent
-PAGE = HERE.parent / "docs/performance.md"
 
 # Each kind of table, by a key that only its rows have: the heading of each column.
 COLUMNS = {
@@ -64,11 +57,6 @@ RATIOS = {
 }
 
 
-@cache
-def recorded(device):
-    return json.loads((HERE / f"results/{device}.json").read_text(encoding="utf-8"))
-
-
 def with_ratios(row):
     return row | {name: row[theirs] / row[ours] for name, (theirs, ours) in RATIOS.items() if theirs in row}
 
@@ -80,10 +68,6 @@ def cell(key, value):
     return f"{value:,.{decimals}f}" + "×" * key.endswith("ratio")
 
 
-def markdown(header, body):
-    return "\n".join(f"| {' | '.join(line)} |" for line in [header, ["---"] * len(header), *body])
-
-
 def table(rows):
     columns = next(columns for key, columns in COLUMNS.items() if key in rows[0])
     rows = list(map(with_ratios, rows))
@@ -92,18 +76,13 @@ def table(rows):
     return markdown([columns[key] for key in keys], body)
 
 
-def filled(page):
-    """With a table after each `<!-- measured: DEVICE SUITE ... -->`."""
-
-    def fill(found):
-        device, *names = found[2].split()
-        suites = [recorded(device)[name] for name in names]
-        rows = [row for suite in suites for row in suite["rows"]]
-        machines = "; ".join(dict.fromkeys(suite["machine"] for suite in suites))
-        command = f"python benchmarks/run.py {' '.join(names)}{suites[0].get('flags', '')}"
-        return f"{found[1]}{table(rows)}\n\nOn {machines}, by `{command}`.\n{found[3]}"
-
-    return re.sub(r"(<!-- measured: (.*?) -->\n).*?(<!-- end -->)", fill, page, flags=re.DOTALL)
+def measured(file, *names):
+    """These suites of one results file, and how they were run."""
+    suites = [recorded(file)[name] for name in names]
+    rows = [row for suite in suites for row in suite["rows"]]
+    machines = "; ".join(dict.fromkeys(suite["machine"] for suite in suites))
+    command = f"python benchmarks/run.py {' '.join(names)}{suites[0].get('flags', '')}"
+    return f"{table(rows)}\n\nOn {machines}, by `{command}`."
 
 
 def chart(rows):
@@ -111,7 +90,7 @@ def chart(rows):
         (row["trainer"], row["classes"]): row["step_ratio"] for row in map(with_ratios, rows) if "step_ratio" in row
     }
     names = list(dict.fromkeys(name for name, _ in ratios if name.startswith("ATP")))
-    with charts.figure(PAGE.parent / "img/speed.png", size=(8, 4)) as (axes,):
+    with charts.figure(DOCS / "img/speed.png", size=(8, 4)) as (axes,):
         for index, classes in enumerate((10, 100, 1000)):
             places, heights = np.arange(len(names)) + 0.27 * (index - 1), [ratios[name, classes] for name in names]
             axes.bar_label(axes.bar(places, heights, 0.27, label=f"{classes:,} classes"), fmt="%.0f", fontsize=8)
@@ -120,6 +99,8 @@ def chart(rows):
         axes.legend()
 
 
+TABLES = {"measured": measured}
+
 if __name__ == "__main__":
-    PAGE.write_text(filled(PAGE.read_text(encoding="utf-8")), encoding="utf-8")
+    rewrite(TABLES)
     chart(recorded("gpu")["trainers"]["rows"])

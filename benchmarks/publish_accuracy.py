@@ -1,13 +1,10 @@
-"""Write the classifier's tables and chart in docs/results.md from benchmarks/results/classifier.json."""
-
-import re
+"""Write the tables and the chart of the classifier's accuracy and of reduced precision, from benchmarks/results/."""
 
 import pandas as pd
-from publish import HERE, markdown, recorded
+from pages import DOCS, markdown, recorded, rewrite
 
 from atprompt import charts
 
-PAGE = HERE.parent / "docs/results.md"
 CONTENDERS = ["fit", "logistic on SigLIP 2", "logistic on DINOv2-B"]
 TRUST = {
     "calibration error": "Calibration error, points",
@@ -19,6 +16,7 @@ TRUST = {
     "gain, pile lacking classes": "From a pile of a third of the classes",
     "gain, pile with junk": "From a pile with other tasks' images",
 }
+PRECISIONS = {"fp16": "fp16, as on a GPU", "bf16": "bf16", "default": "fp32 forward, bf16 backward"}
 
 
 def by_task():
@@ -43,22 +41,26 @@ def trust_table():
     return markdown(["Shots", *map(str, means.index)], [[title, *cells(means[key])] for key, title in TRUST.items()])
 
 
-def filled(page):
-    """With a table after each `<!-- classifier: NAME -->`."""
-    tables = {"accuracy": accuracy_table, "trust": trust_table}
-    marked = r"(<!-- classifier: (\w+) -->\n).*?(<!-- end -->)"
-    return re.sub(marked, lambda found: f"{found[1]}{tables[found[2]]()}\n{found[3]}", page, flags=re.DOTALL)
+def gradient_table():
+    def span(errors):
+        return f"{min(errors):.2f} to {max(errors):.2f}%"
+
+    rows = [[row["trainer"], *(span(row[key]) for key in PRECISIONS)] for row in recorded("gradients")["rows"]]
+    return markdown(["Trainer", *PRECISIONS.values()], rows)
 
 
 def chart():
     errors = 100 - by_task().groupby("shots").mean()[CONTENDERS].rename(columns={"fit": "atprompt fit"})
-    with charts.figure(PAGE.parent / "img/errors.png", size=(6.5, 3)) as (axes,):
+    with charts.figure(DOCS / "img/errors.png", size=(6.5, 3)) as (axes,):
         errors.plot.bar(ax=axes, rot=0, width=0.8, color=["#e6550d", "#969696", "#cccccc"])
         for bars in axes.containers:
             axes.bar_label(bars, fmt="%.1f", fontsize=9)
         axes.set(xlabel="Training images a class", ylabel="Test errors, %", title="Mean of six real tasks")
 
 
+NAMED = {"classifier": accuracy_table, "trust": trust_table, "gradients": gradient_table}
+TABLES = {"accuracy": lambda name: NAMED[name]()}
+
 if __name__ == "__main__":
-    PAGE.write_text(filled(PAGE.read_text(encoding="utf-8")), encoding="utf-8")
+    rewrite(TABLES)
     chart()

@@ -1,17 +1,15 @@
 """Write the trainers' tables in docs/results.md from the runs in benchmarks/results/runs/."""
 
 import json
-import re
 from typing import NamedTuple
 
 from keep_runs import KEPT
-from publish import HERE, markdown
+from pages import markdown, rewrite
 
 from atprompt.experiments.findings import accuracies_of
 from atprompt.experiments.scores import HEADINGS, paired_gain, summarise
 from atprompt.experiments.tables import Table
 
-PAGE = HERE.parent / "docs/results.md"
 METRICS = {"base": "base", "new": "novel", "all": "accuracy"}  # by the classes tested
 CONTROL = "without words"
 
@@ -61,7 +59,8 @@ def listed(values):
     return ", ".join(map(str, sorted(set(values))))
 
 
-def score_table(protocol, by_label):
+def score_table(protocol, *selection):
+    by_label = runs_by_label(protocol, *selection)
     scores = {label: scores_of(protocol, runs) for label, runs in by_label.items()}
     metrics = [metric for metric in HEADINGS if all(metric in row for row in scores.values())]
     body = [
@@ -73,9 +72,9 @@ def score_table(protocol, by_label):
     return f"{markdown(['Trainer', 'Seeds', *(HEADINGS[metric] for metric in metrics)], body)}\n\n{origin}"
 
 
-def gain_table(protocol, by_label):
+def gain_table(protocol, *selection):
     """Each ATP trainer's paired gain over its control, and over the trainer without ATPrompt."""
-    scores = {label: scores_of(protocol, runs) for label, runs in by_label.items()}
+    scores = {label: scores_of(protocol, runs) for label, runs in runs_by_label(protocol, *selection).items()}
     metrics, body = ["base", "novel", "hm"], []
     for label in (label for label in scores if label.startswith("ATP") and CONTROL not in label):
         for other in filter(scores.__contains__, [f"{label} {CONTROL}", label.removeprefix("ATP")]):
@@ -85,16 +84,7 @@ def gain_table(protocol, by_label):
     return markdown(["Gain of", "Over", "Seeds", *(HEADINGS[metric] for metric in metrics)], body)
 
 
-def filled(page):
-    """With a table after each `<!-- runs: PROTOCOL DATASET SHOTS BACKBONE TRAINER ... -->`, and each like `gains:`."""
-
-    def fill(found):
-        words = found[3].split()
-        table = score_table if found[2] == "runs" else gain_table
-        return f"{found[1]}{table(words[0], runs_by_label(*words))}\n{found[4]}"
-
-    return re.sub(r"(<!-- (runs|gains): (.*?) -->\n).*?(<!-- end -->)", fill, page, flags=re.DOTALL)
-
+TABLES = {"runs": score_table, "gains": gain_table}  # of PROTOCOL DATASET SHOTS BACKBONE TRAINER ...
 
 if __name__ == "__main__":
-    PAGE.write_text(filled(PAGE.read_text(encoding="utf-8")), encoding="utf-8")
+    rewrite(TABLES)

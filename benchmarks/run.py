@@ -20,9 +20,10 @@ import processes
 import steps
 import torch
 from bench import GPU, Bench
+from hardware import machine
+from pages import RESULTS
 
 from atprompt.files import write_json
-from atprompt.machine import usable_cores
 
 SUITES = {
     suite.__name__: suite
@@ -57,12 +58,6 @@ def parse(words):
     return vars(options)
 
 
-def machine(cpu_time):
-    device = torch.cuda.get_device_name() if GPU else torch.cpu.get_capabilities()["cpu_name"]
-    cores = "one thread, in CPU time" if cpu_time else f"{usable_cores()} CPU cores"
-    return f"{device}, {cores}, PyTorch {torch.__version__.partition('+')[0]}"
-
-
 def rounded(row):
     return {key: float(f"{value:.4g}") if isinstance(value, float) else value for key, value in row.items()}
 
@@ -70,7 +65,7 @@ def rounded(row):
 def main(words):
     options = parse(words)
     suites = options.pop("suites") or (ON_GPU if GPU else ON_CPU)
-    output = options.pop("output") or Path(__file__).parent / f"results/{'gpu' if GPU else 'cpu'}.json"
+    output = options.pop("output") or RESULTS / ("gpu.json" if GPU else "cpu.json")
     results = json.loads(output.read_text(encoding="utf-8")) if output.exists() else {}
     flags = "".join(" PYTHON" if word == options["against"] else f" {word}" for word in words if word not in SUITES)
     with TemporaryDirectory() as work, mock.patch.dict(os.environ, ATPROMPT_CACHE=f"{work}/cache"):

@@ -70,6 +70,7 @@ def test_a_tower_can_be_printed_and_hooked(clip):
     assert "(qkv): Linear((192, 64), torch.float32)" in repr(clip)
 
 
+@pytest.mark.skipif(not torch.cpu.get_capabilities().get("avx512_bf16"), reason="needs AVX-512 bf16")
 @pytest.mark.parametrize("kind", ["inserted", "low_rank", "norms"])
 def test_training_through_a_bf16_tower_rounds_only_the_backward_pass(mini, kind):
     torch.manual_seed(0)

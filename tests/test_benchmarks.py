@@ -10,7 +10,11 @@ from unittest import mock
 
 import plain
 import pytest
+import torch
 from fitted import write_classes
+from miniatures import pairs
+
+from atprompt.backbones.devices import has_int8
 
 FOLDER = Path(__file__).parents[1] / "benchmarks"
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the benchmarks read Linux's /proc")
@@ -74,18 +78,44 @@ def test_a_commands_memory_is_read_and_its_failure_stops_the_run(benchmark):
         run([sys.executable, "-c", "raise SystemExit(1)"], {})
 
 
-def test_the_classifiers_accuracy_is_measured(benchmark, mini, teacher, monkeypatch, tmp_path):
-    accuracy, tasks = benchmark("classifier_accuracy"), []
+@pytest.fixture
+def measured_on_tasks(benchmark, mini, teacher, monkeypatch, tmp_path):
+    """Runs one of the scripts that take real tasks on two easy ones, and returns its rows."""
     monkeypatch.setattr("atprompt.classifier.plan.DEFAULT_TOWERS", (mini, teacher))
-    monkeypatch.setattr(accuracy, "PEER", teacher)
-    monkeypatch.setattr(accuracy, "DRAWS", {4: [2]})
+    words = ["-o", str(tmp_path / "rows.json")]
     for name, first in [("a", 0), ("b", 20)]:
         write_classes(tmp_path / name / "train", ["cat", "dog"], 5, first)
         write_classes(tmp_path / name / "test", ["cat", "dog"], 3, first + 10)
-        tasks += ["--task", name, str(tmp_path / name), ""]
-    accuracy.main([*tasks, "-o", str(tmp_path / "rows.json")])
-    rows = json.loads((tmp_path / "rows.json").read_text())["rows"]
-    assert [row["task"] for row in rows] == ["a", "b"] and all(row["fit"] > 50 and "estimate" in row for row in rows)
+        words += ["--task", name, str(tmp_path / name), ""]
+
+    def measure(script):
+        benchmark(script).main(words)
+        rows = json.loads((tmp_path / "rows.json").read_text())["rows"]
+        assert [row["task"] for row in rows] == ["a", "b"]
+        return rows
+
+    return measure
+
+
+def test_the_classifiers_accuracy_is_measured(benchmark, measured_on_tasks, teacher, monkeypatch):
+    monkeypatch.setattr(benchmark("classifier_accuracy"), "PEER", teacher)
+    monkeypatch.setattr(benchmark("classifier_accuracy"), "DRAWS", {4: [2]})
+    assert all(row["fit"] > 50 and "estimate" in row for row in measured_on_tasks("classifier_accuracy"))
+
+
+@pytest.mark.skipif(not has_int8(), reason="needs VNNI")
+def test_the_accuracy_of_int8_is_measured(measured_on_tasks):
+    for row in measured_on_tasks("int8_accuracy"):
+        assert row["images"] == 6 and min(row["usual"], row["int8"]) > 3
+        assert row["usual"] - row["int8"] <= row["spoilt"] <= row["changed"]
+
+
+@pytest.mark.skipif(not torch.cpu.get_capabilities().get("avx512_bf16"), reason="needs AVX-512 bf16")
+def test_gradients_err_less_by_default_than_in_bf16_throughout(benchmark, data, mini, tmp_path):
+    settings = {"DATASET.ROOT": data, "MODEL.BACKBONE.NAME": mini, "TRAINER.MAPLE.PROMPT_DEPTH": 2}
+    benchmark("gradients").main(["--trainers", "MaPLe", "-o", str(tmp_path / "rows.json"), *pairs(settings)])
+    (row,) = json.loads((tmp_path / "rows.json").read_text())["rows"]
+    assert 0 < fmean(row["default"]) < fmean(row["bf16"]) < 5 and 0 < fmean(row["fp16"]) < 1
 
 
 def test_kept_runs_make_the_tables_that_their_results_give(benchmark, cli, data, mini, monkeypatch, tmp_path):
@@ -96,7 +126,8 @@ def test_kept_runs_make_the_tables_that_their_results_give(benchmark, cli, data,
     cli("sweep", *grid, "--root", data, "--backbone", mini, "-o", tmp_path / "out", "OPTIM.MAX_EPOCH", 1)
     keep.main([str(tmp_path / "out"), "--commit", "abc1234"])
     chosen = f"base2new eurosat 2 {mini} ATPCoOp"
-    page = publish.filled(f"<!-- runs: {chosen} -->\n<!-- end -->\n<!-- gains: {chosen} -->\n<!-- end -->")
+    empty = f"<!-- runs: {chosen} -->\n<!-- end -->\n<!-- gains: {chosen} -->\n<!-- end -->"
+    page = benchmark("pages").filled(empty, publish.TABLES)
 
     novel = {False: [], True: []}  # by whether the run is the control
     for file in (tmp_path / "out").glob("base2new/test_new/**/results.json"):
@@ -109,6 +140,6 @@ def test_kept_runs_make_the_tables_that_their_results_give(benchmark, cli, data,
 
 @pytest.mark.parametrize("script", ["publish", "publish_accuracy", "publish_runs"])
 def test_the_published_tables_are_the_recorded_results(benchmark, script):
-    publish = benchmark(script)
-    page = publish.PAGE.read_text(encoding="utf-8")
-    assert "<!-- end -->" in page and publish.filled(page) == page
+    pages, tables = benchmark("pages"), benchmark(script).TABLES
+    manual = "".join(page.read_text(encoding="utf-8") for page in pages.DOCS.glob("*.md"))
+    assert all(f"<!-- {kind}: " in manual for kind in tables) and pages.filled(manual, tables) == manual

@@ -13,7 +13,7 @@ import atprompt
 from atprompt import UserError
 from atprompt.backbones.adaptation import Adaptation, Tokens
 from atprompt.backbones.backbone import load_backbone
-from atprompt.backbones.devices import Precision
+from atprompt.backbones.devices import Precision, has_int8
 from atprompt.backbones.int8 import Int8Linear
 from atprompt.backbones.layers import Affine
 from atprompt.classifier.export import export_onnx
@@ -21,9 +21,7 @@ from atprompt.images.features import FrozenEncoder
 from atprompt.images.views import ImageSet
 
 CPU = torch.device("cpu")
-needs_vnni = pytest.mark.skipif(
-    not any(torch.cpu.get_capabilities().get(name) for name in ("avx512_vnni", "avx_vnni")), reason="needs VNNI"
-)
+needs_vnni = pytest.mark.skipif(not has_int8(), reason="needs VNNI")
 
 
 @needs_vnni

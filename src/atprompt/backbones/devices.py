@@ -60,12 +60,17 @@ def float_type(dtype: torch.dtype) -> torch.dtype:
     return _fastest_cpu_float() if dtype == torch.int8 else dtype
 
 
-def _check_int8(device: torch.device) -> None:
+def has_int8() -> bool:
     """Without VNNI, a processor's int8 product is slow, and its sums can overflow."""
-    require(device.type == "cpu", "int8 runs only on a CPU. Use fp16 on a GPU, or choose the device cpu.")
     capabilities = torch.cpu.get_capabilities()
+    has_vnni = capabilities.get("avx512_vnni") or capabilities.get("avx_vnni")
+    return bool(has_vnni) and torch.backends.mkldnn.is_available()
+
+
+def _check_int8(device: torch.device) -> None:
+    require(device.type == "cpu", "int8 runs only on a CPU. Use fp16 on a GPU, or choose the device cpu.")
     require(
-        (capabilities.get("avx512_vnni") or capabilities.get("avx_vnni")) and torch.backends.mkldnn.is_available(),
+        has_int8(),
         "int8 needs an x86 processor with VNNI (Intel's Cascade Lake or Alder Lake, AMD's Zen 4, or later) and a "
         "PyTorch with oneDNN. Use fp16 here.",
     )
