@@ -1,3 +1,4 @@
+import weakref
 import zipfile
 from functools import partial
 
@@ -12,7 +13,8 @@ from torch.nn import functional as F
 
 from atprompt import UserError
 from atprompt.backbones import library, ops, sources, text
-from atprompt.backbones.backbone import load_backbone
+from atprompt.backbones.backbone import Backbone, load_backbone
+from atprompt.backbones.devices import Precision
 from atprompt.backbones.layers import PACKED_FROM, POST_OPERATIONS, Affine, Linear
 from atprompt.backbones.packing import pack
 from atprompt.prompts.layout import Anchor, Soft, Text, attribute_layout, context_layout, soft
@@ -162,3 +164,11 @@ def test_attention_and_its_gradient_equal_the_definition(key_offset, forward, ba
     assert plain.gap(ours, theirs) < tolerances[0]
     (gradient,), (expected,) = torch.autograd.grad(ours, qkv, direction), torch.autograd.grad(theirs, exact, direction)
     assert plain.gap(gradient, expected) < tolerances[1]
+
+
+def test_a_backbone_is_freed_as_soon_as_nothing_uses_it(mini):
+    """Python seldom looks for reference cycles, so gigabytes of weights would pile up in one."""
+    clip = Backbone(mini, CPU, Precision(image=torch.bfloat16))
+    tower = weakref.ref(clip.image)
+    del clip
+    assert tower() is None

@@ -4,7 +4,7 @@ import time
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
-from functools import cached_property, lru_cache, partial
+from functools import cache, cached_property, lru_cache, partial
 from typing import Any
 
 import torch
@@ -53,12 +53,14 @@ class Backbone:
             fingerprint = pool.submit(weights.fingerprint, name, state, read_at)
             with self._fitting():
                 self.image = self._image_tower(image_design, state, model)
-                self._make_text = partial(self._text_tower, text_design, state, model)
+                self._text_parts = (text_design, state, model)
                 self.scale = float(state["logit_scale"].float().exp()) if self.has_text else 1.0
                 if self.has_text and self.features != self.source.features:
                     raise KeyError("its features have another size")
         self.bias = float(state.get("logit_bias", 0))
         self.fingerprint = fingerprint.result()
+        if precision.trained_image != precision.image and isinstance(self.image, vision.VisionTransformer):
+            self.image.for_training = cache(partial(_trained_image_tower, name, device, precision, self.fingerprint))
         if warmed:
             warmed.result()
 
@@ -78,8 +80,8 @@ class Backbone:
     @cached_property
     def text(self) -> TextTower:
         with self._fitting(), torch.inference_mode(False):
-            tower = self._make_text()
-        del self._make_text  # and with it the weights that no tower uses
+            tower = self._text_tower(*self._text_parts)
+        del self._text_parts  # and with it the weights that no tower uses
         return tower
 
     @property
@@ -108,22 +110,9 @@ class Backbone:
             features = self.source.features if self.has_text else getattr(model, "head_hidden_size", model.num_features)
             return modules.LibraryImageTower(visual.to(self.device), features, dtype, why)
         if design.names == OPEN_CLIP_NAMES:
-            tower = vision.from_open_clip(self._on_device(under(state, "visual.")), design, size, dtype)
-        else:
-            own = under(state, "visual.trunk.") if self.has_text else state
-            tower = vision.from_timm(self._on_device(own), design, size, dtype)
-        if self.precision.trained_image != dtype:
-            tower.for_training = lambda: self._trained_image_tower
-        return tower
-
-    @cached_property
-    def _trained_image_tower(self) -> ImageTower:
-        """A second copy, loaded only for a method that trains through it. Only its forward pass is more precise."""
-        twin = Backbone(self.name, self.device, Precision(image=self.precision.trained_image))
-        require(twin.fingerprint == self.fingerprint, f"The weights of {self.name} changed while in use. Start again.")
-        assert isinstance(twin.image, vision.VisionTransformer)
-        twin.image.transformer.round_gradients(self.precision.image)
-        return twin.image
+            return vision.from_open_clip(self._on_device(under(state, "visual.")), design, size, dtype)
+        own = under(state, "visual.trunk.") if self.has_text else state
+        return vision.from_timm(self._on_device(own), design, size, dtype)
 
     def _text_tower(self, design: Design | None, state: dict[str, Tensor], model: Any) -> TextTower:
         tokenizer, dtype = tokenizer_of(self.name), self.precision.text
@@ -136,6 +125,15 @@ class Backbone:
         config = self.source.text_config
         causal, reads_last = not config.get("no_causal_mask"), config.get("pool_type") == "last"
         return TextTransformer(self._on_device(own), vocabulary, design, tokenizer, dtype, causal, reads_last)
+
+
+def _trained_image_tower(name: str, device: torch.device, precision: Precision, fingerprint: str) -> ImageTower:
+    """A second copy, loaded only for a method that trains through it. Only its forward pass is more precise."""
+    twin = Backbone(name, device, Precision(image=precision.trained_image))
+    require(twin.fingerprint == fingerprint, f"The weights of {name} changed while in use. Start again.")
+    assert isinstance(twin.image, vision.VisionTransformer)
+    twin.image.transformer.round_gradients(precision.image)
+    return twin.image
 
 
 def load_backbone(name: str, device: torch.device, precision: str | Precision = "fp16") -> Backbone:
