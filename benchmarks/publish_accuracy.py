@@ -16,6 +16,7 @@ TRUST = {
     "gain, pile lacking classes": "From a pile of a third of the classes",
     "gain, pile with junk": "From a pile with other tasks' images",
 }
+INT8_COUNTS = {"images": "Test images", "changed": "Answers that change", "spoilt": "Of those, from right to wrong"}
 PRECISIONS = {"fp16": "fp16, as on a GPU", "bf16": "bf16", "default": "fp32 forward, bf16 backward"}
 
 
@@ -41,6 +42,14 @@ def trust_table():
     return markdown(["Shots", *map(str, means.index)], [[title, *cells(means[key])] for key, title in TRUST.items()])
 
 
+def int8_table():
+    counts = pd.DataFrame(recorded("int8")["rows"]).set_index("task")
+    accuracies = {title: 100 * counts[key] / counts["images"] for key, title in [("usual", "bf16"), ("int8", "int8")]}
+    rows = [[f"Accuracy in {title}, %", *cells([*tasks, tasks.mean()])] for title, tasks in accuracies.items()]
+    rows += [[title, *(f"{n:,}" for n in [*counts[key], counts[key].sum()])] for key, title in INT8_COUNTS.items()]
+    return markdown(["Default `fit`, 16 shots", *counts.index, "Mean or sum"], rows)
+
+
 def gradient_table():
     def span(errors):
         return f"{min(errors):.2f} to {max(errors):.2f}%"
@@ -58,7 +67,7 @@ def chart():
         axes.set(xlabel="Training images a class", ylabel="Test errors, %", title="Mean of six real tasks")
 
 
-NAMED = {"classifier": accuracy_table, "trust": trust_table, "gradients": gradient_table}
+NAMED = {"classifier": accuracy_table, "trust": trust_table, "int8": int8_table, "gradients": gradient_table}
 TABLES = {"accuracy": lambda name: NAMED[name]()}
 
 if __name__ == "__main__":
