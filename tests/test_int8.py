@@ -1,6 +1,7 @@
 """int8 for trained models on a CPU, against fp64 products and open_clip's modules."""
 
 import json
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import plain
@@ -13,6 +14,7 @@ import atprompt
 from atprompt import UserError
 from atprompt.backbones.adaptation import Adaptation, Tokens
 from atprompt.backbones.backbone import load_backbone
+from atprompt.backbones.cpu_threads import map_on_threads
 from atprompt.backbones.devices import Precision, has_int8
 from atprompt.backbones.int8 import Int8Linear
 from atprompt.backbones.layers import Affine
@@ -61,6 +63,37 @@ def test_an_images_features_are_open_clips_whatever_its_batch(mini):
     assert torch.equal(together.features[2:3], alone.features)
     assert torch.equal(together.inserted[2:3], alone.inserted)
     assert torch.equal(together.pooled[1][2:3], alone.pooled[1])
+
+
+@pytest.fixture
+def four_threads():
+    before = torch.get_num_threads()
+    torch.set_num_threads(4)
+    yield
+    torch.set_num_threads(before)
+
+
+@pytest.mark.parametrize(("images", "each"), [(1, 4), (2, 2), (3, 1), (9, 1)])
+@torch.no_grad()
+def test_threads_are_shared_out_among_images_and_given_back(four_threads, images, each):
+    def work(image):
+        return int(image), torch.get_num_threads(), torch.is_grad_enabled()
+
+    assert map_on_threads(work, torch.arange(images).split(1)) == [(image, each, False) for image in range(images)]
+    with ThreadPoolExecutor() as later:
+        assert torch.get_num_threads() == later.submit(torch.get_num_threads).result() == 4
+
+
+@needs_vnni
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_features_do_not_depend_on_the_threads(mini, four_threads, mode):
+    tower = load_backbone(mini, CPU, "int8").image
+    prompts = Adaptation(inserted=Tokens(torch.randn(2, 2, 64, requires_grad=True)))
+    with mode():
+        pixels = torch.randn(5, 3, 32, 32)
+        shared_out = tower(pixels, prompts)
+        torch.set_num_threads(1)
+        assert torch.equal(shared_out, tower(pixels, prompts))
 
 
 @needs_vnni

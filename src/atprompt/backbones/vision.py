@@ -9,6 +9,7 @@ from torch.nn import functional as F
 
 from atprompt.backbones import ops
 from atprompt.backbones.adaptation import FROZEN, Adaptation, Reading
+from atprompt.backbones.cpu_threads import map_on_threads
 from atprompt.backbones.devices import float_type
 from atprompt.backbones.layers import Layer, Linear
 from atprompt.backbones.ops import Stream
@@ -96,7 +97,7 @@ class VisionTransformer(ImageTower):
         if self.for_training and adaptation.is_being_trained:
             return self.for_training().read(pixels, adaptation)
         if self.transformer.dtype == torch.int8:  # so that neither scales nor rounding depend on the other images
-            return Reading.joined([self._read(image, adaptation) for image in pixels.split(1)])
+            return Reading.joined(map_on_threads(lambda image: self._read(image, adaptation), pixels.split(1)))
         return self._read(pixels, adaptation)
 
     def _read(self, pixels: Tensor, adaptation: Adaptation) -> Reading:
