@@ -18,6 +18,7 @@ from atprompt.console import silenced
 from atprompt.data.dataset import DATASETS
 from atprompt.engine.configure import applicable, merge
 from atprompt.engine.declaration import TRAINERS
+from atprompt.engine.feed import CHUNK
 
 TESTED = 100 if GPU else 8  # images in a timed test
 DEPTHS = {  # for the miniature backbone's two blocks
@@ -65,10 +66,10 @@ def started(bench, name, settings):
             trainer.close()
 
 
-def fresh_views(trainer):
-    """A chunk of views from one epoch after another, so that the store has none of them."""
+def fresh_views(trainer, count):
+    """The first views of one epoch after another, so that the store has none of them."""
     feed = trainer.feeds["train"]
-    return (next(iter(feed.epoch(epoch, len(feed)))) for epoch in itertools.count(1))
+    return (feed.images.epoch(feed.crop, feed.seed, epoch)[:count] for epoch in itertools.count(1))
 
 
 def tested_pixels(trainer):
@@ -78,7 +79,7 @@ def tested_pixels(trainer):
 def our_times(bench, trainer):
     times, model = {}, trainer.model
     if trainer.learns:
-        batch, chunks = next(trainer.batches()), fresh_views(trainer)
+        batch, chunks = next(trainer.batches()), fresh_views(trainer, CHUNK * model.clip.batch)
         for _ in range(3):  # the last records the graph
             trainer.step(batch)
         timed = bench.race({"step": lambda: trainer.step(batch), "chunk": lambda: trainer.inputs(next(chunks))})
@@ -92,11 +93,12 @@ def our_times(bench, trainer):
 def plain_times(bench, trainer):
     times, model = {}, trainer.model
     if trainer.learns:
-        batch, chunks = next(trainer.batches()), fresh_views(trainer)
+        batch, epochs = next(trainer.batches()), fresh_views(trainer, trainer.batch_size)
 
         def step():
-            return trainer.step(batch | trainer.inputs(next(chunks)[: trainer.batch_size])).tolist()
+            return trainer.step(batch | trainer.inputs(next(epochs))).tolist()
 
+        trainer.step(batch)  # the first also computes what a method keeps, such as PromptSRC's 60 templates
         times = bench.race({"plain_step_ms": step})
     share = 10 if model.conditional and GPU else 1  # its loop over images takes equally long for each
     pixels = tested_pixels(trainer)[::share]
