@@ -36,7 +36,7 @@ def test_views_equal_torchvisions(width, height):
     torch.testing.assert_close(ours, centred(image))
 
     (window,) = windows(np.array([image.size]), np.array([width], np.uint64), Crop(), 32)
-    (left, top), (w, h), _, _, (flip, _) = window.T
+    (left, top), (w, h), _, _, (flip, _) = window.T.tolist()
     assert 0 <= left <= left + w <= width and 0 <= top <= top + h <= height
     theirs = T.functional.resized_crop(image, top, left, h, w, [32, 32], BICUBIC)
     assert np.array_equal(render(np.asarray(image), window, 32), T.functional.hflip(theirs) if flip else theirs)
