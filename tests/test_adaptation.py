@@ -8,7 +8,7 @@ import torch
 from miniatures import NAMES
 
 from atprompt.backbones.adaptation import Adaptation, LowRank, Tokens
-from atprompt.backbones.backbone import load_backbone
+from atprompt.backbones.backbone import Backbone, load_backbone
 from atprompt.backbones.devices import Precision, pick_device
 from atprompt.prompts.layout import Text
 from atprompt.prompts.prompt import Prompt
@@ -70,15 +70,27 @@ def test_a_tower_can_be_printed_and_hooked(clip):
     assert "(qkv): Linear((192, 64), torch.float32)" in repr(clip)
 
 
-@pytest.mark.skipif(not torch.cpu.get_capabilities().get("avx512_bf16"), reason="needs AVX-512 bf16")
-@pytest.mark.parametrize("kind", ["inserted", "low_rank", "norms"])
-def test_training_through_a_bf16_tower_rounds_only_the_backward_pass(mini, kind):
+@pytest.fixture(params=["inserted", "low_rank", "norms"])
+def trained_through(mini, request):
+    """A bf16 and an fp32 image tower of their own, pixels, an adaptation, and the tensor that it trains."""
     torch.manual_seed(0)
     cpu, pixels = torch.device("cpu"), torch.randn(3, 3, 32, 32)
-    fast, exact = (load_backbone(mini, cpu, Precision(image=dtype)).image for dtype in (torch.bfloat16, torch.float32))
+    fast, exact = (Backbone(mini, cpu, Precision(image=dtype)).image for dtype in (torch.bfloat16, torch.float32))
     values = learned(3, 2, 64, device=cpu)
     changes = {"inserted": Tokens(values), "low_rank": {1: LowRank(values, values.mT)}, "norms": {1: values[:2]}}
-    adaptation = Adaptation(**{kind: changes[kind]})
+    return fast, exact, pixels, Adaptation(**{request.param: changes[request.param]}), values
+
+
+def test_without_backward_rounding_a_bf16_tower_is_trained_through_in_fp32(trained_through):
+    fast, exact, pixels, adaptation, values = trained_through
+    fast.for_training().transformer.round_gradients(None)
+    ours, theirs = (torch.autograd.grad(tower(pixels, adaptation).sin().sum(), values) for tower in (fast, exact))
+    torch.testing.assert_close(ours, theirs, atol=0, rtol=0)
+
+
+@pytest.mark.skipif(not torch.cpu.get_capabilities().get("avx512_bf16"), reason="needs AVX-512 bf16")
+def test_training_through_a_bf16_tower_rounds_only_the_backward_pass(trained_through):
+    fast, exact, pixels, adaptation, values = trained_through
     features = [tower(pixels, adaptation) for tower in (fast, exact)]
     assert plain.gap(*features) < 1e-6
     assert 0 < plain.gap(*(torch.autograd.grad(each.sin().sum(), values)[0] for each in features)) < 2**-7

@@ -132,7 +132,7 @@ class Transformer(nn.Module):
         pairs = [[torch.stack(block.norm_1.tensors), torch.stack(block.norm_2.tensors)] for block in self._blocks()]
         return torch.stack([torch.stack(pair) for pair in pairs]).cpu()
 
-    def round_gradients(self, dtype: torch.dtype) -> None:
+    def round_gradients(self, dtype: torch.dtype | None) -> None:
         """From now on, the blocks' backward passes on a CPU multiply in `dtype`. Their forward passes do not change."""
         for layer in self.modules():
             if isinstance(layer, Linear):
