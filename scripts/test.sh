@@ -12,3 +12,4 @@ cp -r src/atprompt "$installed" && cp -r trainers datasets "$installed/atprompt"
 PYTHONPATH="$installed" .venv/bin/lint-imports --no-cache
 .venv/bin/mypy src trainers datasets
 .venv/bin/pytest "$@"
+[[ $# != 0 ]] || .venv/bin/pytest --gpu --simulated tests/test_simulated_gpu.py tests/test_gpu.py

@@ -9,6 +9,7 @@ SHARED = Path(__file__).parents[2] / "shared"
 
 def pytest_addoption(parser):
     parser.addoption("--gpu", action="store_true", help="run the tests of the CUDA paths, and only those")
+    parser.addoption("--simulated", action="store_true", help="with --gpu: on a stand-in that computes on the CPU")
 
 
 def pytest_configure(config):
@@ -17,12 +18,19 @@ def pytest_configure(config):
     if config.getoption("--gpu"):
         import torch
 
+        if config.getoption("--simulated"):
+            import simulated_gpu
+
+            simulated_gpu.plug_in()
         if not torch.cuda.is_available():
             raise pytest.UsageError("--gpu needs a GPU")
         config.option.markexpr = "gpu"
+    elif config.getoption("--simulated"):
+        raise pytest.UsageError("--simulated goes with --gpu")
     else:
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
         os.environ["OMP_NUM_THREADS"] = "1"  # the miniature model is faster so
+        os.environ["TRITON_INTERPRET"] = "1"  # read when Triton is first imported
 
     if find_spec("dassl"):  # one that is given and does not import is an error, not a reason to skip
         os.environ.setdefault("ATPROMPT_HOST", "dassl")

@@ -15,7 +15,7 @@ COLOURS = [(230, 30, 30), (30, 200, 40), (40, 40, 230), (230, 220, 30), (20, 20,
 WNIDS = [f"n0{label}" for label in range(len(NAMES))]
 
 
-def write_clip(folder, features=32, seed=0, vision=None, text=None, quick_gelu=True):
+def write_clip(folder, features=32, seed=0, vision=None, text=None, quick_gelu=True, scale=None):
     config = {
         "embed_dim": features,
         "quick_gelu": quick_gelu,
@@ -27,6 +27,8 @@ def write_clip(folder, features=32, seed=0, vision=None, text=None, quick_gelu=T
     for name, parameter in model.named_parameters():
         if name.endswith("bias") or "ln_" in name or "bn3" in name:  # not left at 0 and 1, where mistakes would hide
             parameter.data += 0.1 * torch.randn_like(parameter) if "ln_" in name else 0.02 * torch.randn_like(parameter)
+    if scale:
+        model.logit_scale.data.fill_(np.log(scale))
     folder.mkdir(exist_ok=True)
     save_file(model.state_dict(), folder / "open_clip_model.safetensors")
     (folder / "open_clip_config.json").write_text(json.dumps({"model_cfg": config}))

@@ -1,18 +1,23 @@
-"""The fused kernels and the replayed step against the plain forms. Run with --gpu."""
+"""The CUDA paths against the CPU's. Run with --gpu, and where there is none also with --simulated."""
 
+import fitted
 import numpy as np
 import open_clip
 import plain
 import pytest
 import torch
 from miniatures import picture, write_clip
+from torch.nn.utils import parameters_to_vector
 
+import atprompt
 from atprompt.backbones import ops
 from atprompt.backbones.adaptation import Adaptation, Tokens
 from atprompt.backbones.backbone import load_backbone
 from atprompt.backbones.devices import pick_device
 from atprompt.backbones.sources import Preprocess
-from atprompt.engine import step
+from atprompt.classifier import plan
+from atprompt.engine.configure import applicable
+from atprompt.engine.declaration import TRAINERS
 from atprompt.images import views
 from atprompt.images.augment import NAMES, augmented
 from atprompt.images.crops import Crop
@@ -21,6 +26,9 @@ from atprompt.prompts.prompt import Prompt
 
 pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU and --gpu")]
 CPU, HOW = torch.device("cpu"), Preprocess(224, (0.5, 0.4, 0.3), (0.2, 0.3, 0.4))
+LEARNERS = [trainer.__name__ for trainer in TRAINERS if trainer.has_optimizer()]
+SMALL = 1e-5
+NO_DRAWS = {"TRAINER.AAPL.AUGMENTATIONS": "bad", "TRAINER.CLIPLORA.DROPOUT": 0.0}  # each device draws its own noise
 
 
 @pytest.fixture(scope="module")
@@ -28,6 +36,12 @@ def wide(tmp_path_factory):
     """Widths that take every kernel, and that are no power of two."""
     vision = {"image_size": 224, "layers": 3, "width": 384, "patch_size": 16}
     return str(write_clip(tmp_path_factory.mktemp("wide"), vision=vision, text={"width": 384, "heads": 6}))
+
+
+@pytest.fixture(scope="module")
+def sharp(tmp_path_factory):
+    """With the logit scale of a trained CLIP."""
+    return str(write_clip(tmp_path_factory.mktemp("sharp"), scale=100))
 
 
 @pytest.fixture(params=["triton", "plain"])
@@ -95,19 +109,56 @@ def test_augmentations():
     assert max(map(plain.gap, ours, theirs)) < 1e-3
 
 
-@pytest.mark.parametrize("name", ["ATPCoOp", "ATPMaPLe", "AAPL", "AttributeSearch"])
-def test_the_graph_trains_as_the_cpu_does(build, tmp_path, monkeypatch, name):
-    from atprompt.engine.declaration import TRAINERS
-
-    settings = {f"TRAINER.{TRAINERS[name].method.group()}.PREC": "fp32", "OPTIM.MAX_EPOCH": 6}
-    settings |= {"TRAINER.AAPL.AUGMENTATIONS": "bad"} if name == "AAPL" else {}  # noise differs between devices
+@pytest.mark.parametrize("name", LEARNERS)
+def test_the_graph_trains_as_the_cpu_does(build, sharp, tmp_path, monkeypatch, name):
+    settings = {"MODEL.BACKBONE.NAME": sharp, "OPTIM.MAX_EPOCH": 3, "DATALOADER.TRAIN_X.BATCH_SIZE": 4}
+    settings |= applicable(name, NO_DRAWS)
     replays, replay = [], torch.cuda.CUDAGraph.replay
     monkeypatch.setattr(torch.cuda.CUDAGraph, "replay", lambda graph: replays.append(replay(graph)))
-    moves = []
-    for use_cuda in (True, False):
-        trainer = build(name, **settings, USE_CUDA=use_cuda, OUTPUT_DIR=str(tmp_path / str(use_cuda)))
-        start = torch.nn.utils.parameters_to_vector(trainer.model.parameters()).detach()
+
+    def move(use_cuda, precision):
+        how = {"USE_CUDA": use_cuda, TRAINERS[name].method.key("PREC"): precision}
+        trainer = build(name, **settings, **how, OUTPUT_DIR=str(tmp_path / f"{use_cuda} {precision}"))
+        start = parameters_to_vector(trainer.model.parameters()).detach()
+        replays.clear()
         trainer.train()
-        moves.append(torch.nn.utils.parameters_to_vector(trainer.model.parameters()) - start)
-    assert len(replays) == 6 * trainer.num_batches - step.EAGER_STEPS
-    assert plain.gap(*moves) < 2e-3
+        assert bool(replays) == use_cuda and trainer.results["skipped_steps"] == 0
+        return parameters_to_vector(trainer.model.parameters()) - start
+
+    exact = move(False, "fp32")
+    assert plain.gap(move(True, "fp32"), exact) < 2e-3
+    assert plain.gap(move(True, "fp16"), exact) < 0.1
+
+
+@pytest.mark.parametrize("name", ["ATPCoOp", "ATPMaPLe"])
+def test_small_gradients_survive_fp16(build, sharp, name):
+    """A batch of many classes and images gives each token a far smaller gradient than a miniature's does."""
+
+    def gradient(precision, scaled=True):
+        plainest = {"OPTIM.WEIGHT_DECAY": 0.0, TRAINERS[name].method.key("PREC"): precision}
+        trainer = build(name, **plainest, **{"MODEL.BACKBONE.NAME": sharp})
+        (optimizer,) = trainer.optimizers
+        optimizer.scales_loss &= scaled
+        batch = trainer.inputs(trainer.feeds["train"].images.centred())
+        optimizer.descend(SMALL * trainer.model.losses(batch)["loss"])
+        return parameters_to_vector(tensor for key, tensor in optimizer.state.items() if "momentum" in key)
+
+    exact = gradient("fp32")
+    assert plain.gap(gradient("fp16"), exact) < 0.02 < 0.1 < plain.gap(gradient("fp16", scaled=False), exact)
+
+
+@pytest.mark.parametrize(
+    ("trainer", "settings"),
+    # With next to no penalty, the probe's logits on classes this distinct depend on where its solver stops.
+    [(None, {}), ("LinearProbe", {"TRAINER.LINEARPROBE.C": 1.0}), ("ZeroshotCLIP2", {})],
+)
+def test_a_fitted_model_is_the_cpus(mini, teacher, tmp_path, monkeypatch, trainer, settings):
+    monkeypatch.setattr(plan, "DEFAULT_TOWERS", (mini, teacher))
+    photos = fitted.write_classes(tmp_path / "photos", fitted.CLASSES, 6)
+    pile = [fitted.picture(label, index) for label in range(4) for index in range(20, 24)]
+    how = {"trainer": trainer, "backbone": mini, "settings": settings} if trainer else {"unlabelled": pile}
+    exact = atprompt.fit(photos, **how, device="cpu", precision="fp32").logits(fitted.IMAGES)
+    on_gpu = atprompt.fit(photos, **how, device="cuda", output=tmp_path / "model")
+    moved = atprompt.load(tmp_path / "model", device="cpu", precision="fp32")
+    assert plain.gap(on_gpu.logits(fitted.IMAGES), exact) < 0.02
+    assert plain.gap(moved.logits(fitted.IMAGES), exact) < 0.02
