@@ -103,12 +103,15 @@ def test_vary_wins_over_the_config_file_which_may_not_set_the_protocols_keys(swe
 def test_a_dry_runs_time_counts_shared_features_once(cli, monkeypatch, tmp_path):
     monkeypatch.setattr(estimate, "_speeds", lambda *how: estimate.Speeds(image=1.0, token=0.0, tuned=2.0))
     monkeypatch.setattr(estimate, "LEAST_STEP", 0)
-    rows = ["--trainers", "ATPCoOp", "CoOp", "MaPLe", "--datasets", "eurosat", "--seeds", 1]
+    rows = ["--trainers", "ATPCoOp", "CoOp", "MaPLe", "Blend", "--datasets", "eurosat", "--seeds", 1]
     out = cli("sweep", *rows, "--dry-run", "-o", tmp_path)
     hours = dict(re.findall(r"^(\w+) .* 2 of 2 +(\S+) h$", out, re.MULTILINE))
-    images = {"ATPCoOp": 80 * 100 + 8100, "CoOp": 80 * (200 - 100), "MaPLe": 2 * 80 * 5 + 8100}
+    images = {"ATPCoOp": 80 * 100 + 8100, "CoOp": 80 * (200 - 100), "MaPLe": 2 * 80 * 5 + 8100, "Blend": 80 + 8100}
     assert hours == {name: f"{count / 3600:.1f}" for name, count in images.items()}
-    assert "6 runs: 6 to run" in out and "seed1" not in out
+    assert "8 runs: 8 to run" in out and "seed1" not in out
+
+    rows = ["--protocol", "fewshot", "--shots", 16, "--trainers", "ZeroshotCLIP", "LinearProbe", *rows[-4:]]
+    assert re.search(r"^LinearProbe .* 2.7 min$", cli("sweep", *rows, "--dry-run", "-o", tmp_path), re.MULTILINE)
 
 
 def test_a_dry_run_of_students_whose_teacher_is_yet_to_be_trained(cli, tmp_path):

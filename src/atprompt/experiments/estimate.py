@@ -70,10 +70,9 @@ class Estimate:
         return seconds + self._training(settings, speeds, views, batch, classes)
 
     def _testing(self, settings: dict[str, Any], speeds: Speeds, images: float, classes: int) -> float:
-        trainer = TRAINERS[settings["TRAINER.NAME"]]
-        method = trainer.method
-        reader = "" if trainer.takes_steps else trainer.__name__  # a head may read more than the final feature
-        encoded = images if method.prompts_images else self._new_views(settings, images, "test", reader)
+        method = TRAINERS[settings["TRAINER.NAME"]].method
+        reads_blocks = "TRAINER.BLEND.TOWERS" in settings  # its rows hold more than the final feature
+        encoded = images if method.prompts_images else self._new_views(settings, images, "test", reads_blocks)
         text = _text_tokens(classes) * (images if method.conditional else 1)
         return encoded * max(speeds.image, DECODING / usable_cores()) + text * speeds.token
 

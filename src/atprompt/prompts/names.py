@@ -24,7 +24,11 @@ def _spelling(name: str) -> tuple[str, ...]:
 
 
 def find_classes(names: Sequence[str], known: Sequence[str]) -> list[int | None]:
-    """The index in `known` of each name, or None. Equal lists match in order, repeated names included."""
+    """The index in `known` of each name, or None. Equal lists match in order, repeated names included.
+
+    Names match if CLIP's tokens for them do, as the authors' checkpoints keep only those. What users type goes through
+    `match_names` first.
+    """
     wanted, have = list(map(_spelling, names)), list(map(_spelling, known))
     is_reordered = list(names) != list(known) and sorted(names) == sorted(known)  # 1_11 and 11_1 spell alike
     if wanted == have and not is_reordered:
