@@ -33,7 +33,6 @@ SETTINGS = {
     "DATASET.NUM_SHOTS": 16,
     "DATASET.SUBSAMPLE_CLASSES": "base",
     "SEED": 1,
-    "USE_CUDA": False,
 }
 
 
@@ -65,17 +64,30 @@ def computing_in(precision):
         yield
 
 
-def gradients(name, precision, settings):
-    """For each of the run's first batches, the gradient of all its trained parameters."""
-    with TemporaryDirectory() as folder, silenced(), computing_in(precision):
+@contextmanager
+def built(name, settings):
+    """A trainer on EuroSAT's base classes, unless `settings` say otherwise."""
+    with TemporaryDirectory() as folder, silenced():
         trainer = TRAINERS[name](merge([SETTINGS | {"TRAINER.NAME": name, "OUTPUT_DIR": folder}, settings]))
-        trainer.before_train()
-        scale, found = trainer.model.loss_scale, []
-        for batch in islice(trainer.batches(), BATCHES):
-            parts = torch.autograd.grad(scale * trainer.model.losses(batch)["loss"], trainer.optimizers[0].parameters)
-            found.append(torch.cat([part.flatten() for part in parts]) / scale)
-        trainer.close()
+        try:
+            yield trainer
+        finally:
+            trainer.close()
+
+
+def first_gradients(trainer, batches):
+    """For each of a started run's first batches, the gradient of all its trained parameters."""
+    scale, found = trainer.model.loss_scale, []
+    for batch in islice(trainer.batches(), batches):
+        parts = torch.autograd.grad(scale * trainer.model.losses(batch)["loss"], trainer.optimizers[0].parameters)
+        found.append(torch.cat([part.flatten() for part in parts]) / scale)
     return torch.stack(found)
+
+
+def gradients(name, precision, settings):
+    with computing_in(precision), built(name, {"USE_CUDA": False} | settings) as trainer:
+        trainer.before_train()
+        return first_gradients(trainer, BATCHES)
 
 
 def errors(name, settings):

@@ -19,5 +19,5 @@ def processor():
 
 def machine(cpu_time=False):
     device = torch.cuda.get_device_name() if torch.cuda.is_available() else processor()
-    cores = "one thread, in CPU time" if cpu_time else f"{usable_cores()} CPU cores"
+    cores = "one thread, in CPU time" if cpu_time else f"{usable_cores()} CPU core{'s' * (usable_cores() > 1)}"
     return f"{device}, {cores}, {LIBRARY}"

@@ -58,6 +58,14 @@ def gradient_table():
     return markdown(["Trainer", *PRECISIONS.values()], rows)
 
 
+def fp16_table():
+    header = ["Trainer", "First gradient", "Update over the run", "Largest change of a logit", "Skipped steps"]
+    found = recorded("fp16")
+    formats = ["{trainer}", "{gradient:.2f}%", "{update:.2f}%", "{logits:.2f}", "{skipped}"]
+    rows = [[cell.format(**row) for cell in formats] for row in found["rows"]]
+    return f"{markdown(header, rows)}\n\nMeasured on {found['machine']}."
+
+
 def chart():
     errors = 100 - by_task().groupby("shots").mean()[CONTENDERS].rename(columns={"fit": "atprompt fit"})
     with charts.figure(DOCS / "img/errors.png", size=(6.5, 3)) as (axes,):
@@ -67,7 +75,13 @@ def chart():
         axes.set(xlabel="Training images a class", ylabel="Test errors, %", title="Mean of six real tasks")
 
 
-NAMED = {"classifier": accuracy_table, "trust": trust_table, "int8": int8_table, "gradients": gradient_table}
+NAMED = {
+    "classifier": accuracy_table,
+    "trust": trust_table,
+    "int8": int8_table,
+    "gradients": gradient_table,
+    "fp16": fp16_table,
+}
 TABLES = {"accuracy": lambda name: NAMED[name]()}
 
 if __name__ == "__main__":

@@ -118,6 +118,14 @@ def test_gradients_err_less_by_default_than_in_bf16_throughout(benchmark, data, 
     assert 0 < fmean(row["default"]) < fmean(row["bf16"]) < 5 and 0 < fmean(row["fp16"]) < 1
 
 
+@pytest.mark.gpu
+def test_fp16_stays_near_fp32(benchmark, data, mini, tmp_path):
+    settings = {"DATASET.ROOT": data, "MODEL.BACKBONE.NAME": mini, "TRAINER.MAPLE.PROMPT_DEPTH": 2}
+    benchmark("fp16").main(["--trainers", "ATPMaPLe", "-o", str(tmp_path / "rows.json"), *pairs(settings)])
+    (row,) = json.loads((tmp_path / "rows.json").read_text())["rows"]
+    assert 0 < row["gradient"] < 2 and 0 < row["update"] < 2 and 0 < row["logits"] < 0.1 and row["skipped"] == 0
+
+
 def test_kept_runs_make_the_tables_that_their_results_give(benchmark, cli, data, mini, monkeypatch, tmp_path):
     keep, publish = benchmark("keep_runs"), benchmark("publish_runs")
     for module in (keep, publish):
