@@ -14,7 +14,7 @@ from atprompt.engine.declaration import TRAINERS
 from atprompt.runs.checkpoint import Checkpoint
 
 pytestmark = pytest.mark.gpu
-LEARNERS = [trainer.__name__ for trainer in TRAINERS if trainer.learns and trainer.takes_steps]
+LEARNERS = [trainer.__name__ for trainer in TRAINERS if trainer.has_optimizer()]
 IMAGES = [picture(label, 99) for label in range(4)]
 # On a GPU, whose sums have no fixed order, as a share of how far training moved. Lost momentum gives over 0.2.
 RESUME_TOLERANCE = 0.05

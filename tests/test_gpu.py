@@ -18,6 +18,7 @@ from atprompt.backbones.sources import Preprocess
 from atprompt.classifier import plan
 from atprompt.engine.configure import applicable
 from atprompt.engine.declaration import TRAINERS
+from atprompt.engine.step import EAGER_STEPS
 from atprompt.images import views
 from atprompt.images.augment import NAMES, augmented
 from atprompt.images.crops import Crop
@@ -122,7 +123,9 @@ def test_the_graph_trains_as_the_cpu_does(build, sharp, tmp_path, monkeypatch, n
         start = parameters_to_vector(trainer.model.parameters()).detach()
         replays.clear()
         trainer.train()
-        assert bool(replays) == use_cuda and trainer.results["skipped_steps"] == 0
+        eager = EAGER_STEPS * (2 if name == "TwoStage" else 1)  # each stage is recorded anew
+        assert len(replays) == (trainer.max_epoch * trainer.num_batches - eager if use_cuda else 0)
+        assert trainer.results["skipped_steps"] == 0
         return parameters_to_vector(trainer.model.parameters()) - start
 
     exact = move(False, "fp32")
