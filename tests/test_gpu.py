@@ -1,5 +1,7 @@
 """The CUDA paths against the CPU's. Run with --gpu, and where there is none also with --simulated."""
 
+import itertools
+
 import fitted
 import numpy as np
 import open_clip
@@ -131,6 +133,23 @@ def test_the_graph_trains_as_the_cpu_does(build, sharp, tmp_path, monkeypatch, n
     exact = move(False, "fp32")
     assert plain.gap(move(True, "fp32"), exact) < 2e-3
     assert plain.gap(move(True, "fp16"), exact) < 0.1
+
+
+def test_a_subclass_may_use_python_values_that_change(build, monkeypatch):
+    monkeypatch.setattr(TRAINERS, "add", lambda _: None)
+    steps = itertools.count()
+
+    class Fading(TRAINERS["CoOp"]):
+        def forward_backward(self, batch):
+            loss = self.model.losses(batch)["loss"] * 0.5 ** next(steps)
+            self.optimizers[0].descend(loss)
+            return {"loss": loss}
+
+    settings = {"OPTIM.MAX_EPOCH": 3, "OPTIM.WARMUP_EPOCH": 0, "DATALOADER.TRAIN_X.BATCH_SIZE": 4}
+    trainer = Fading(build("CoOp", **settings).given)
+    trainer.train()
+    assert trainer.device.type == "cuda"
+    assert next(steps) == trainer.max_epoch * trainer.num_batches > EAGER_STEPS + 1
 
 
 @pytest.mark.parametrize("name", ["ATPCoOp", "ATPMaPLe"])

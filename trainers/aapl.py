@@ -116,6 +116,7 @@ def profile(model: ConditionalContext, views: Views, kinds: np.ndarray, seed: tu
 class AAPL(Trainer):
     method = DeltaMetaTokens
     draws_own_views = True
+    replayable = True
     model: DeltaMetaTokens
 
     @property
@@ -172,3 +173,4 @@ class ATPAAPL(AAPL):
     """Both papers together, which neither tried: AAPL with attribute anchors."""
 
     anchored = True
+    replayable = True

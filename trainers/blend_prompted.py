@@ -64,6 +64,7 @@ class ATPBlend(Blend):
     method = PromptedRidgeHead
     anchored = True
     takes_steps = True
+    replayable = True
 
     @classmethod
     def choose_settings(cls, cfg: CfgNode) -> None:

@@ -114,6 +114,7 @@ class CLIPLoRA(Trainer):
     """It counts steps, sets the rate at each, and keeps an epoch's last, partial batch. The last epoch may be short."""
 
     method: ClassVar[type[Method]] = LowRankTowers
+    replayable = True
 
     @classmethod
     def choose_settings(cls, cfg: CfgNode) -> None:

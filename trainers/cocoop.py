@@ -62,6 +62,7 @@ class ConditionalContext(Method):
 
 class CoCoOp(Trainer):
     method = ConditionalContext
+    replayable = True
 
     def inputs(self, views: Views | Loaded) -> Batch:
         batch = super().inputs(views)
@@ -75,3 +76,4 @@ class CoCoOp(Trainer):
 
 class ATPCoCoOp(CoCoOp):
     anchored = True
+    replayable = True

@@ -19,6 +19,7 @@ class Context(Method):
 
 class CoOp(Trainer):
     method = Context
+    replayable = True
 
     @classmethod
     def choose_settings(cls, cfg: CfgNode) -> None:
@@ -28,3 +29,4 @@ class CoOp(Trainer):
 
 class ATPCoOp(CoOp):
     anchored = True
+    replayable = True

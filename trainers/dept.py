@@ -74,7 +74,9 @@ class DecoupledHead(Method):
 
 class DePT(Trainer):
     method = DecoupledHead
+    replayable = True
 
 
 class ATPDePT(DePT):
     anchored = True
+    replayable = True

@@ -27,7 +27,9 @@ class GuidedContext(Method):
 
 class KgCoOp(Trainer):
     method = GuidedContext
+    replayable = True
 
 
 class ATPKgCoOp(KgCoOp):
     anchored = True
+    replayable = True

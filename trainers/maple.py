@@ -33,7 +33,9 @@ class CoupledPrompts(Method):
 
 class MaPLe(Trainer):
     method = CoupledPrompts
+    replayable = True
 
 
 class ATPMaPLe(MaPLe):
     anchored = True
+    replayable = True

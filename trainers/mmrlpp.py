@@ -154,8 +154,10 @@ class AnchoredRepresentation(SharedRepresentation):
 
 class MMRLpp(Trainer):
     method = SharedRepresentation
+    replayable = True
 
 
 class ATPMMRLpp(MMRLpp):
     method = AnchoredRepresentation
     anchored = True
+    replayable = True

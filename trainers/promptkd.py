@@ -185,6 +185,7 @@ class Student(VisualPrompts):
 class PromptKD(Trainer):
     method = Student
     draws_own_views = True
+    replayable = True
     model: Student
 
     @classmethod
@@ -322,3 +323,4 @@ class PromptKD(Trainer):
 
 class ATPPromptKD(PromptKD):
     anchored = True
+    replayable = True

@@ -81,6 +81,7 @@ class SelfRegulatedPrompts(VisualPrompts):
 
 class PromptSRC(Trainer):
     method = SelfRegulatedPrompts
+    replayable = True
 
     def inputs(self, views: Views | Loaded) -> Batch:
         return super().inputs(views) | {"frozen": self.model.frozen.by_batch(views)}
@@ -100,3 +101,4 @@ class PromptSRC(Trainer):
 
 class ATPPromptSRC(PromptSRC):
     anchored = True
+    replayable = True

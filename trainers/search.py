@@ -101,6 +101,7 @@ class Mixture(Method):
 class AttributeSearch(Trainer):
     method = Mixture
     draws_own_views = True
+    replayable = True
     model: Mixture
 
     @classmethod

@@ -68,6 +68,7 @@ class TwoStage(CLIPLoRA):
     """Each stage has an optimiser and a schedule of its own."""
 
     method = NormsThenClassifier
+    replayable = True
     model: NormsThenClassifier
     in_second_stage = False
 

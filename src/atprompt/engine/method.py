@@ -208,8 +208,7 @@ class Method(nn.Module):
     def losses(self, batch: Batch) -> dict[str, Tensor]:
         """Named scalars, of which "loss" is minimised.
 
-        On a GPU this is recorded once and replayed: it must not read a tensor's value, and Python values stay as they
-        were.
+        Under a `replayable` trainer, it must not read a tensor's value, nor a Python value that changes.
 
         Args:
             batch: What the trainer's `inputs` gave: by default `images` (features, or pixels) and `labels`.

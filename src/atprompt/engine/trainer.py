@@ -52,6 +52,7 @@ class Trainer(Declaration, host.TrainerX):
     draws_own_views: ClassVar[bool] = False  # True if it crops or augments images itself, which Dassl's loaders cannot
 
     def __init_subclass__(cls) -> None:
+        cls.replayable = vars(cls).get("replayable", False)
         TRAINERS.add(cls)
 
     def __init__(self, cfg: CfgNode) -> None:
@@ -192,12 +193,17 @@ class Trainer(Declaration, host.TrainerX):
         self.prepare()
         self.batch_size, self.num_batches = self.plan()
         say(f"Prompt: {self.model.describe_prompt()}\nTrained parameters: {self.trained_parameters():,}")
-        self.step = Step(self.forward_backward, replay=self.device.type == "cuda" and self.model_replays())
+        self.step = Step(self.forward_backward, replay=self._replays())
         counts = (self.start_epoch, self.max_epoch, self.num_batches, self.cfg.TRAIN.PRINT_FREQ)
         self.monitor = Monitor(self.folder.path / "tensorboard", *counts)
 
-    def model_replays(self) -> bool:
-        text_replays = not self.takes_steps or not self.clip.has_text or self.clip.text.replayable
+    def _replays(self) -> bool:
+        if self.device.type != "cuda" or not self.has_optimizer():
+            return False
+        if not self.replayable:
+            say(f"Steps are not replayed, as {type(self).__name__} does not declare `replayable = True`")
+            return False
+        text_replays = not self.clip.has_text or self.clip.text.replayable
         return text_replays and (self.clip.image.replayable or not self.model.prompts_images)
 
     def trained_parameters(self) -> int:
@@ -240,7 +246,7 @@ class Trainer(Declaration, host.TrainerX):
         return {"images": images, "labels": self.feeds["train"].labels_of(views)}
 
     def forward_backward(self, batch: Batch) -> dict[str, Tensor]:
-        """One update, and the scalars to log. On a GPU it is recorded once and then replayed."""
+        """One update, and the scalars to log. If `replayable`, a GPU records it once and then replays it."""
         losses = self.model.losses(batch)
         self.optimizers[0].descend(losses["loss"])
         return losses
