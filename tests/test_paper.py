@@ -103,12 +103,13 @@ def test_vary_wins_over_the_config_file_which_may_not_set_the_protocols_keys(swe
 def test_a_dry_runs_time_counts_shared_features_once(cli, monkeypatch, tmp_path):
     monkeypatch.setattr(estimate, "_speeds", lambda *how: estimate.Speeds(image=1.0, token=0.0, tuned=2.0))
     monkeypatch.setattr(estimate, "LEAST_STEP", 0)
-    rows = ["--trainers", "ATPCoOp", "CoOp", "MaPLe", "Blend", "--datasets", "eurosat", "--seeds", 1]
+    rows = ["--trainers", "ATPCoOp", "CoOp", "AAPL", "MaPLe", "Blend", "--datasets", "eurosat", "--seeds", 1]
     out = cli("sweep", *rows, "--dry-run", "-o", tmp_path)
     hours = dict(re.findall(r"^(\w+) .* 2 of 2 +(\S+) h$", out, re.MULTILINE))
     images = {"ATPCoOp": 80 * 100 + 8100, "CoOp": 80 * (200 - 100), "MaPLe": 2 * 80 * 5 + 8100, "Blend": 80 + 8100}
     assert hours == {name: f"{count / 3600:.1f}" for name, count in images.items()}
-    assert "8 runs: 8 to run" in out and "seed1" not in out
+    assert re.search(r"^AAPL .* 67 min$", out, re.MULTILINE)  # 800 steps of five more views each
+    assert "10 runs: 10 to run" in out and "seed1" not in out
 
     rows = ["--protocol", "fewshot", "--shots", 16, "--trainers", "ZeroshotCLIP", "LinearProbe", *rows[-4:]]
     assert re.search(r"^LinearProbe .* 2.7 min$", cli("sweep", *rows, "--dry-run", "-o", tmp_path), re.MULTILINE)

@@ -116,6 +116,7 @@ def profile(model: ConditionalContext, views: Views, kinds: np.ndarray, seed: tu
 class AAPL(Trainer):
     method = DeltaMetaTokens
     draws_own_views = True
+    further_views = 5
     replayable = True
     model: DeltaMetaTokens
 

@@ -22,6 +22,7 @@ class Declaration:
         takes_steps: Whether it does so with an optimiser. If not, it does it all in `finish_model`.
         recipe: The name of a trainer whose automatic settings it takes, in place of the general ones. An ATP subclass
             that inherits it takes those of that trainer's ATP form.
+        further_views: How many more views it encodes for each one that it trains on. A dry run's time counts them.
         replayable: True promises that every step runs the same operations with the same Python values, so that a GPU
             may record one and replay it. Subclasses do not inherit the promise, as they may add code that breaks it.
     """
@@ -31,6 +32,7 @@ class Declaration:
     learns: ClassVar[bool] = True
     takes_steps: ClassVar[bool] = True
     recipe: ClassVar[str] = ""
+    further_views: ClassVar[int] = 0
     replayable: ClassVar[bool] = False
 
     @classmethod

@@ -78,12 +78,14 @@ class Estimate:
 
     def _training(self, settings: dict[str, Any], speeds: Speeds, views: float, batch: float, classes: float) -> float:
         """A backward pass through frozen weights costs as much as the forward one."""
-        method = TRAINERS[settings["TRAINER.NAME"]].method
-        text = 2 * _text_tokens(classes) * speeds.token * (batch if method.conditional else 1)
-        if method.prompts_images:
+        trainer = TRAINERS[settings["TRAINER.NAME"]]
+        text = 2 * _text_tokens(classes) * speeds.token * (batch if trainer.method.conditional else 1)
+        if trainer.method.prompts_images:
             return views / batch * max(text + batch * speeds.tuned, LEAST_STEP)
         crops = (settings["SEED"], settings["DATASET.NUM_SHOTS"], *settings["INPUT.RRCROP_SCALE"])
-        return views / batch * max(text, LEAST_STEP) + self._new_views(settings, views, *crops) * speeds.image
+        encoded = self._new_views(settings, views, *crops)
+        encoded += self._new_views(settings, views * trainer.further_views, "further", *crops)
+        return views / batch * max(text, LEAST_STEP) + encoded * speeds.image
 
     def _new_views(self, settings: dict[str, Any], views: float, *kind: Any) -> float:
         """How many of these views of the run's images no earlier run has encoded."""
