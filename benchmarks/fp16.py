@@ -6,21 +6,16 @@ On a GPU this goes through the fused kernels and the replayed step. On a CPU, fp
 The errors go to benchmarks/results/fp16.json, from which publish_accuracy.py makes the table.
 """
 
-import argparse
 from contextlib import nullcontext
-from pathlib import Path
 from typing import NamedTuple
 
 import torch
-from gradients import PRECISIONS, built, computing_in, first_gradients
-from hardware import machine
+from gradients import PRECISIONS, built, computing_in, first_gradients, measure_each, percent_off
 from pages import RESULTS
 from torch.nn.utils import parameters_to_vector
 
-from atprompt.config.reading import read_pairs
 from atprompt.engine.configure import applicable
 from atprompt.engine.declaration import TRAINERS
-from atprompt.files import write_json
 
 TESTED = 5  # images, from all over the test split
 SHORT_RUN = {
@@ -59,32 +54,19 @@ def outcome(name, precision, settings):
                 )
 
 
-def row(name, settings):
+def errors(name, settings):
     exact, half = (outcome(name, precision, settings) for precision in ("fp32", "fp16"))
-
-    def percent(ours, reference):
-        return round(100 * float((ours - reference).norm() / reference.norm()), 3)
-
     return {
-        "trainer": name,
-        "gradient": percent(half.gradient, exact.gradient),
-        "update": percent(half.update, exact.update),
+        "gradient": percent_off(half.gradient, exact.gradient),
+        "update": percent_off(half.update, exact.update),
         "logits": round(float((half.logits - exact.logits).abs().max()), 4),
         "skipped": half.skipped,
     }
 
 
 def main(words=None):
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--trainers", nargs="+", default=[each.__name__ for each in TRAINERS if each.has_optimizer()])
-    parser.add_argument("-o", "--output", type=Path, default=RESULTS / "fp16.json")
-    parser.add_argument("pairs", nargs="*", metavar="KEY VALUE", help="other settings, for the trainers that read them")
-    options = parser.parse_args(words)
-    rows = []
-    for name in options.trainers:
-        rows.append(row(name, read_pairs(options.pairs)))
-        print(rows[-1], flush=True)
-        write_json(options.output, {"machine": machine(), "settings": options.pairs, "rows": rows})
+    learners = [trainer.__name__ for trainer in TRAINERS if trainer.has_optimizer()]
+    measure_each(errors, learners, RESULTS / "fp16.json", __doc__, words)
 
 
 if __name__ == "__main__":

@@ -90,25 +90,34 @@ def gradients(name, precision, settings):
         return first_gradients(trainer, BATCHES)
 
 
+def percent_off(ours, exact):
+    """The distance between two vectors, in percent of the exact one's length."""
+    return round(100 * float((ours - exact).norm() / exact.norm()), 3)
+
+
 def errors(name, settings):
-    """By precision, each batch's distance from the gradient in fp32, in percent of its length."""
+    """By precision, each batch's distance from the gradient in fp32."""
     found = {label: gradients(name, precision, settings) for label, precision in PRECISIONS.items()}
     exact = found.pop("fp32")
-    relative = {label: 100 * (each - exact).norm(dim=1) / exact.norm(dim=1) for label, each in found.items()}
-    return {label: [round(error, 3) for error in each.tolist()] for label, each in relative.items()}
+    return {label: list(map(percent_off, batches, exact)) for label, batches in found.items()}
 
 
-def main(words=None):
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--trainers", nargs="+", default=["MaPLe", "PromptSRC", "MMRLpp"])
-    parser.add_argument("-o", "--output", type=Path, default=RESULTS / "gradients.json")
+def measure_each(measure, trainers, output, description, words):
+    """A command that saves `measure(trainer, settings)` as a row for each trainer."""
+    parser = argparse.ArgumentParser(description=description, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--trainers", nargs="+", default=trainers)
+    parser.add_argument("-o", "--output", type=Path, default=output)
     parser.add_argument("pairs", nargs="*", metavar="KEY VALUE", help="other settings")
     options = parser.parse_args(words)
     rows = []
     for name in options.trainers:
-        rows.append({"trainer": name, **errors(name, read_pairs(options.pairs))})
+        rows.append({"trainer": name, **measure(name, read_pairs(options.pairs))})
         print(rows[-1], flush=True)
-        write_json(options.output, {"machine": machine(), "rows": rows})
+        write_json(options.output, {"machine": machine(), "settings": options.pairs, "rows": rows})
+
+
+def main(words=None):
+    measure_each(errors, ["MaPLe", "PromptSRC", "MMRLpp"], RESULTS / "gradients.json", __doc__, words)
 
 
 if __name__ == "__main__":
