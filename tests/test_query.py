@@ -2,6 +2,7 @@
 
 import json
 import re
+import sys
 import threading
 import time
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -138,6 +139,11 @@ def test_a_client_that_cannot_start_is_not_blamed_on_the_model(cli, server, monk
 
     monkeypatch.setattr("openai.OpenAI", outdated)
     cli("attributes", "--classes", "cat", "dog", *server.flags, fails="pip install -U openai")
+
+
+def test_a_query_names_the_extra_that_it_needs(cli, server, monkeypatch):
+    monkeypatch.setitem(sys.modules, "openai", None)
+    cli("attributes", "--classes", "cat", "dog", *server.flags, fails="pip install '.[llm]'")
 
 
 def test_nothing_is_sent_unasked(cli, server, monkeypatch):
