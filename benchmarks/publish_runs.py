@@ -59,6 +59,13 @@ def listed(values):
     return ", ".join(map(str, sorted(set(values))))
 
 
+def origin(runs):
+    commits = {}
+    for run in runs:
+        commits.setdefault(run.hardware, []).append(run.commit)
+    return "Measured " + "; ".join(f"at {listed(commits[hardware])}, on {hardware}" for hardware in commits) + "."
+
+
 def score_table(protocol, *selection):
     by_label = runs_by_label(protocol, *selection)
     scores = {label: scores_of(protocol, runs) for label, runs in by_label.items()}
@@ -68,8 +75,7 @@ def score_table(protocol, *selection):
         for label, runs in by_label.items()
     ]
     runs = [run for row in by_label.values() for run in row]
-    origin = f"Measured at {listed(run.commit for run in runs)}, on {listed(run.hardware for run in runs)}."
-    return f"{markdown(['Trainer', 'Seeds', *(HEADINGS[metric] for metric in metrics)], body)}\n\n{origin}"
+    return f"{markdown(['Trainer', 'Seeds', *(HEADINGS[metric] for metric in metrics)], body)}\n\n{origin(runs)}"
 
 
 def gain_table(protocol, *selection):
