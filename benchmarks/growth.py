@@ -79,7 +79,7 @@ def research_commands(bench, size, out):
     short = [*root, "--backbone", inputs.narrow_backbone(bench.work), "OPTIM.MAX_EPOCH", 1]
     runs, trained = ["-o", out / "runs"], out / "runs/base2new/train_base/caltech101/shots_4"
     few = ["--shots", 4, "-o"]
-    train = ["train", "--dataset", "caltech101", "--trainer"]
+    train = ["train", "--dataset", "caltech101", "--seed", 1, "--trainer"]
     grid = ["--datasets", "caltech101", "--trainers", *REPORTED, "--seeds", 1, "--shots", 4]
 
     yield "--help", ["--help"]

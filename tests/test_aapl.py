@@ -192,6 +192,16 @@ def test_profile(cli, train, data, mini, tmp_path):
     cli("profile", tmp_path / "run", fails="has no meta tokens")
 
 
+def test_profile_of_a_meta_net_that_ignores_the_image(cli, build, tmp_path):
+    trainer = build("CoCoOp")
+    trainer.model.meta_net.linear1.bias.data.fill_(-100)
+    trainer.train()
+    assert not profile_run(tmp_path / "run").profile.deltas.any()
+    cli("profile", tmp_path / "run", "--color-by", "class")
+    assert json.loads((tmp_path / "run/profile/profile.json").read_text())["runs"][0]["silhouette"] == 0
+    assert (tmp_path / "run/profile/tsne-class.png").stat().st_size
+
+
 def test_profile_finds_a_runs_own_images_whatever_data_says(train, data, tmp_path, monkeypatch):
     write_classes(tmp_path / "photos", ["a", "b"], 5)
     rows = [f"{folder}/{i}.jpg,{name},x{i % 2}" for folder, name in [("a", "cat"), ("b", "dog")] for i in range(5)]

@@ -70,7 +70,10 @@ def _panel(run: Profiled, title: str, tokens: np.ndarray, augmentations: list[st
     from sklearn.manifold import TSNE
 
     flat = tokens.reshape(-1, tokens.shape[-1])
-    points = TSNE(2, perplexity=min(10, len(flat) - 1), random_state=123).fit_transform(flat)
+    if (flat == flat[0]).all():  # the meta-net's ReLUs are all off. On such input, t-SNE crashes the process.
+        points, title = np.zeros((len(flat), 2)), f"{title} (all equal)"
+    else:
+        points = TSNE(2, perplexity=min(10, len(flat) - 1), random_state=123).fit_transform(flat)
     groups = {
         "augmentation": np.repeat(augmentations, len(run.classes)),
         "class": np.tile(run.classes, len(augmentations)),
