@@ -120,14 +120,16 @@ def settings_for(bench, name, classes, dataset="caltech101", size=(500, 375)):
     }
 
 
-def trainer_row(bench, name, classes, *data, as_teacher=False):
+def trainer_row(bench, name, classes, *data, as_teacher=False, batch=None):
     """A step with its images encoded afresh, the step alone, and a test."""
     classes = bench.count(classes)
     settings = settings_for(bench, name, classes, *data)
     if bench.miniature:
         settings |= {f"TRAINER.{key}": depth for key, depth in DEPTHS.items()}
     if as_teacher:
-        settings |= {"MODEL.BACKBONE.NAME": bench.backbone("ViT-L/14"), "DATALOADER.TRAIN_X.BATCH_SIZE": 8}
+        settings |= {"MODEL.BACKBONE.NAME": bench.backbone("ViT-L/14")}
+    if batch:
+        settings |= {"DATALOADER.TRAIN_X.BATCH_SIZE": batch}
     backbones = [settings["MODEL.BACKBONE.NAME"]]
     if "KD" in name:
         backbones.append(bench.backbone("ViT-L/14"))
@@ -160,14 +162,15 @@ def trainers(bench):
         for name in bench.trainers or sorted(timed, key=lambda name: ("KD" in name, name.removeprefix("ATP"))):
             yield trainer_row(bench, name, classes)
         if GPU and not bench.trainers:
-            yield trainer_row(bench, "ATPPromptSRC", classes, as_teacher=True)
+            yield trainer_row(bench, "ATPPromptSRC", classes, as_teacher=True, batch=8)
 
 
 def targets(bench):
-    """The sizes at which the authors' releases were timed."""
+    """The sizes at which the authors' releases were timed, and MMRL++ as it trains on ImageNet."""
     for name, classes in [("ATPCoOp", 500), ("ATPCoCoOp", 500), ("ATPCoCoOp", 50), ("ATPMaPLe", 500), ("ATPMaPLe", 50)]:
         yield trainer_row(bench, name, classes)
     yield trainer_row(bench, "AAPL", 5, "eurosat", (64, 64))
+    yield trainer_row(bench, "MMRLpp", 500, batch=32)
 
 
 @torch.no_grad()
