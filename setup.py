@@ -12,19 +12,18 @@ setup(
     long_description=Path("README.md").read_text(encoding="utf-8"),
     long_description_content_type="text/markdown",
     license="MIT",
-    python_requires=">=3.11",
+    python_requires=">=3.14",
     packages=[*find_packages("src"), *(f"atprompt.{folder}" for folder in MAPPED)],
     package_dir={"": "src", **{f"atprompt.{folder}": folder for folder in MAPPED}},
     package_data={"atprompt": ["py.typed", "classifier/*.html"], "atprompt.configs": ["**/*.yaml", "*.csv"]},
     install_requires=Path("requirements.txt").read_text().splitlines(),
     extras_require={
         "dassl": ["pandas"],  # Dassl's other imports are ours too, but for wilds: see docs/dassl.md
-        "llm": ["openai>=1.55.3"],  # earlier ones fail with httpx 0.28
-        "hf": ["transformers>=4.45", "sentencepiece"],  # for text towers and tokenizers that only it has
-        "dask": ["dask[distributed]>=2024.8"],
-        "onnx": ["onnx", "onnxruntime", "onnxscript"],
+        "llm": ["openai>=3.80"],
+        "hf": ["transformers>=5.27", "sentencepiece"],  # for text towers and tokenizers that only it has
+        "dask": ["dask[distributed]>=2027.1"],
+        "onnx": ["onnx>=1.24", "onnxruntime>=1.32", "onnxscript>=0.7"],  # onnxruntime has no build for Python 3.15
         "dev": [
-            "backports.tarfile",
             "hypothesis",
             "import-linter",
             "mypy",

@@ -175,8 +175,9 @@ class Files(torch.utils.data.Dataset):
 def loader(trainer, split, size):
     training, workers = split == "train", min(8, usable_cores())
     files = Files(trainer.feeds[split].items, trainer.model.preprocess, training)
-    pin = torch.cuda.is_available()
-    return DataLoader(files, size, shuffle=training, num_workers=workers, pin_memory=pin, drop_last=training)
+    # Forked, as on the authors' Python. Workers that import PyTorch anew in each epoch would flatter us.
+    options = {"num_workers": workers, "multiprocessing_context": "fork", "pin_memory": torch.cuda.is_available()}
+    return DataLoader(files, size, shuffle=training, drop_last=training, **options)
 
 
 def main(task, *pairs):

@@ -78,9 +78,9 @@ def logistic_accuracy(features, train, test, shots):
     def examples(items):
         return np.stack([features[item.impath] for item in items]), [item.label for item in items]
 
-    model = LogisticRegression(C=100, max_iter=1000)
+    model = LogisticRegression(alpha=0.01, max_iter=1000)
     if shots >= 4:
-        model = GridSearchCV(model, {"C": [1, 10, 100, 1000]}, cv=4)
+        model = GridSearchCV(model, {"alpha": [1, 0.1, 0.01, 0.001]}, cv=4)
     return 100 * model.fit(*examples(train)).score(*examples(test))
 
 

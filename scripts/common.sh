@@ -5,12 +5,12 @@ VENV="$ROOT/.venv"
 
 # Stop unless the given Python is one that setup.py accepts.
 require_python() {
-    "$1" -c 'import sys; sys.exit(sys.version_info < (3, 11))' 2>/dev/null && return
-    local fix="Name a newer one, as in: PYTHON=python3.12 bash $0"
+    "$1" -c 'import sys; sys.exit(sys.version_info < (3, 14))' 2>/dev/null && return
+    local fix="Name a newer one, as in: PYTHON=python3.14 bash $0"
     if [[ "$1" == "$VENV/"* ]]; then
-        fix="Remove $VENV, and run this again with a newer one, as in: PYTHON=python3.12 bash $0"
+        fix="Remove $VENV, and run this again with a newer one, as in: PYTHON=python3.14 bash $0"
     fi
-    echo "Error: atprompt needs Python 3.11 or later, and $1 is $("$1" --version 2>&1 | grep ^Python || echo missing). $fix" >&2
+    echo "Error: atprompt needs Python 3.14 or later, and $1 is $("$1" --version 2>&1 | grep ^Python || echo missing). $fix" >&2
     exit 1
 }
 

@@ -238,7 +238,7 @@ def plug_in():
         "Stream": stream,
         "stream": nullcontext(),
         "device": nullcontext(),
-        **dict.fromkeys(["_lazy_init", "manual_seed", "manual_seed_all", "get_rng_state", "set_rng_state"]),
+        **dict.fromkeys(["_lazy_init", "manual_seed", "manual_seed_all"]),
     }
     for name, answer in answers.items():
         setattr(torch.cuda, name, lambda *_, answer=answer, **__: answer)

@@ -164,13 +164,6 @@ def test_no_folder_is_removed_while_it_holds_an_open_lock(download, monkeypatch)
     assert "eurosat: complete" in download(Mirror("good.tar", SUM)) and not locks
 
 
-def test_a_python_without_the_tar_filter_unpacks_as_safely(download, monkeypatch, tmp_path):
-    monkeypatch.delattr(tarfile, "data_filter", raising=False)
-    monkeypatch.setattr(tarfile.TarFile, "extractall", lambda self, path: pytest.fail("unpacked without a filter"))
-    assert "outside the destination" in download(Mirror("escape.tar"), fails="")
-    assert "eurosat: complete" in download(Mirror("good.tar", SUM)) and not list(tmp_path.rglob("escaped"))
-
-
 @pytest.mark.parametrize(
     ("dataset", "archive", "folder"),
     [

@@ -23,7 +23,7 @@ def test_calibration_error_agrees_with_scikit_learn():
     confidences = rng.uniform(0, 1, 500)
     correct = rng.random(500) < confidences**2
     evaluation = Evaluation(["a", "b"], [1] * 500, correct.astype(int).tolist(), confidences=confidences.tolist())
-    accuracies, means = calibration_curve(correct, confidences, n_bins=15)
+    accuracies, means = calibration_curve(correct, confidences, n_bins=15, strategy="uniform")
     sizes = np.bincount((15 * confidences).astype(int))
     assert evaluation.to_json()["calibration_error"] == pytest.approx(100 * sizes @ np.abs(accuracies - means) / 500)
 

@@ -256,3 +256,13 @@ def test_a_module_whose_name_starts_like_a_frameworks_counts(tmp_path, monkeypat
     for weight in (1, 2):
         (tmp_path / f"torch_prompts{weight}.py").write_text(f"class Mine:\n    weight = {weight}\n")
     assert source_digest(__import__("torch_prompts1").Mine) != source_digest(__import__("torch_prompts2").Mine)
+
+
+def test_a_newer_python_gives_the_same_fingerprint(tmp_path, monkeypatch):
+    monkeypatch.syspath_prepend(tmp_path)
+    (tmp_path / "with_record.py").write_text(
+        "from typing import NamedTuple\n"
+        "class Views(NamedTuple):\n    first: int\n"
+        "class Mine:\n    def loss(self, x: int) -> Views:\n        return Views(x)\n"
+    )
+    assert source_digest(__import__("with_record").Mine) == "3a2bc0d4184ba3fb"  # as Python 3.11 gave it

@@ -205,13 +205,6 @@ def test_any_failure_of_a_decoder_names_the_image(tmp_path, monkeypatch):
             read(tmp_path / "odd.png")
 
 
-def test_jpegs_are_the_same_without_simplejpeg(tmp_path, monkeypatch):
-    picture(0, 0).save(tmp_path / "a.jpg")
-    usual = decode(tmp_path / "a.jpg", read_plain)
-    monkeypatch.setattr("atprompt.images.reading.simplejpeg", None)
-    assert np.array_equal(decode(tmp_path / "a.jpg", read_plain), usual)
-
-
 @given(st.integers(1, 12_000), st.integers(1, 12_000))
 def test_a_shrunk_photo_still_fills_every_crop(width, height):
     size = PhotoReader.for_input(224, 0.08).shrunk((width, height))

@@ -23,9 +23,9 @@ def python_that(path, body):
 
 
 def old_python(path):
-    """It runs `-c` code as version 3.9, and `-m venv` leaves a folder."""
-    code = '"import sys; sys.version_info = (3, 9, 2); $2"'
-    cases = f'--version) echo Python 3.9.2;; -c) "{sys.executable}" -c {code};; -m) mkdir "$3";; *) exit 2;;'
+    """It runs `-c` code as version 3.13, and `-m venv` leaves a folder."""
+    code = '"import sys; sys.version_info = (3, 13, 2); $2"'
+    cases = f'--version) echo Python 3.13.2;; -c) "{sys.executable}" -c {code};; -m) mkdir "$3";; *) exit 2;;'
     return python_that(path, f'case "$1" in {cases} esac')
 
 
@@ -39,7 +39,7 @@ def launch(checkout, script, python):
 @pytest.mark.parametrize("script", ["quickstart.sh", "atprompt/sweep.sh"])
 def test_an_old_python_is_refused_and_leaves_no_environment(checkout, script):
     error = launch(checkout, script, old_python(checkout / "old"))
-    assert "3.11 or later" in error and "Python 3.9.2" in error and not (checkout / ".venv").exists()
+    assert "3.14 or later" in error and "Python 3.13.2" in error and not (checkout / ".venv").exists()
 
 
 def test_an_environment_of_an_old_python_is_neither_used_nor_removed(checkout):

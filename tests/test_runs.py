@@ -195,6 +195,14 @@ def test_other_transforms_go_through_dassl(train, tmp_path):
 
 
 @needs_dassl
+def test_dassls_workers_do_not_run_the_users_script_again(settings_for, tmp_path):
+    words = ["train", *map(str, pairs(settings_for("CoOp", **JITTER | {"DATALOADER.NUM_WORKERS": 2})))]
+    (tmp_path / "script.py").write_text(f"from atprompt.cli import main\nprint('started')\nmain({words})\n")
+    done = subprocess.run([sys.executable, tmp_path / "script.py"], capture_output=True, text=True)
+    assert done.returncode == 0 and done.stdout.count("started") == 1, done.stderr
+
+
+@needs_dassl
 def test_dassls_loaders_read_a_users_photos_upright(build, tmp_path):
     def pixels(name, turn, orientation):
         for label in range(2):

@@ -9,6 +9,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from miniatures import write_clip
+from torch.jit._trace import trace_module
 from torch.nn import functional as F
 
 from atprompt import UserError
@@ -116,7 +117,7 @@ def test_every_openai_name_is_a_quickgelu_model():
 @pytest.mark.filterwarnings("ignore")
 def test_openai_torchscript_files_load(mini, tmp_path, monkeypatch):
     model, config = plain.clip(mini), sources.locate(mini).config
-    torch.jit.trace_module(model, {"encode_image": torch.randn(1, 3, 32, 32)}).save(file := tmp_path / "mini.pt")
+    trace_module(model, {"encode_image": torch.randn(1, 3, 32, 32)}).save(file := tmp_path / "mini.pt")
     monkeypatch.setattr(library, "model_config", lambda _: config)
     assert zipfile.is_zipfile(file)
     assert load_backbone(str(file), CPU).fingerprint == load_backbone(mini, CPU).fingerprint

@@ -28,7 +28,7 @@ class Examples(NamedTuple):
     features: np.ndarray
     labels: np.ndarray
 
-    def only(self, chosen: np.ndarray) -> "Examples":
+    def only(self, chosen: np.ndarray) -> Examples:
         return Examples(self.features[chosen], self.labels[chosen])
 
 
@@ -38,9 +38,9 @@ def regress(examples: Examples, c: float) -> tuple[np.ndarray, np.ndarray]:
     from sklearn.linear_model import LogisticRegression
 
     is_binary = examples.labels.max() == 1  # scikit-learn then fits one row, the difference of our two
-    each = np.full(len(examples.labels), 2 * c if is_binary else c)  # as weights: scikit-learn 1.10 deprecates its `C`
+    penalty = 1 / (2 * c if is_binary else c)
     with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):  # the limit is part of the method
-        fitted = LogisticRegression(max_iter=1000).fit(*examples, sample_weight=each)
+        fitted = LogisticRegression(alpha=penalty, max_iter=1000).fit(*examples)
     weight, bias = fitted.coef_, fitted.intercept_
     return (np.concatenate([-weight, weight]) / 2, np.concatenate([-bias, bias]) / 2) if is_binary else (weight, bias)
 

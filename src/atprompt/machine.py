@@ -24,9 +24,7 @@ def host_memory() -> int:
 
 def usable_cores() -> int:
     """The cores that this process may be scheduled on."""
-    if hasattr(os, "sched_getaffinity"):
-        return len(os.sched_getaffinity(0))
-    return os.cpu_count() or 1
+    return os.process_cpu_count() or 1
 
 
 def _cgroup_limits() -> Iterator[int]:

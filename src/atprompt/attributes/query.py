@@ -81,7 +81,7 @@ class LanguageModel:
         without_fence = after_thoughts[after_thoughts.find("{") : after_thoughts.rfind("}") + 1]
         try:
             answer = read(json.loads(without_fence))
-        except (ValueError, KeyError):
+        except ValueError, KeyError:
             raise UnusableReply("it is not the JSON that was asked for") from None
         self.transcript.append({"question": question, "reply": reply})
         return answer

@@ -95,7 +95,7 @@ class Adaptation:
     def is_random(self) -> bool:
         return any(change.dropout for change in self.low_rank.values())
 
-    def copied(self) -> "Adaptation":
+    def copied(self) -> Adaptation:
         """With copies of its tensors, through which gradients flow back."""
         return replace(
             self,
@@ -118,7 +118,7 @@ class Reading(NamedTuple):
     plain: Tensor | None = None  # (images, features)
 
     @staticmethod
-    def joined(parts: Sequence["Reading"]) -> "Reading":
+    def joined(parts: Sequence[Reading]) -> Reading:
         """One reading of all the parts' images."""
         features, inserted, pooled, plain = zip(*parts)
         return Reading(

@@ -3,18 +3,15 @@
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache
-from typing import TypeVar
 
 import torch
 from threadpoolctl import ThreadpoolController
 from torch import Tensor
 
-Result = TypeVar("Result")
-
 _libraries = cache(ThreadpoolController)
 
 
-def map_on_threads(work: Callable[[Tensor], Result], parts: Sequence[Tensor]) -> list[Result]:
+def map_on_threads[Result](work: Callable[[Tensor], Result], parts: Sequence[Tensor]) -> list[Result]:
     """`work` on each part, several at a time, on as many threads in all as PyTorch has."""
     threads, with_gradients = torch.get_num_threads(), torch.is_grad_enabled()
     workers = min(threads, len(parts))

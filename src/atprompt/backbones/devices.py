@@ -105,7 +105,7 @@ def _check_kernels(device: torch.device) -> None:
             for kind, built_major, built_minor in builds
         ),
         f"This PyTorch has no kernels for the {torch.cuda.get_device_name(device)} (sm_{major}{minor}). "
-        "Install a build that has: for a V100 or P100, the CUDA 12.6 build of PyTorch 2.14 or earlier, "
+        "Install a build that has: for a V100 or P100, the CUDA 12.6 build of PyTorch 2.14, "
         "from https://download.pytorch.org/whl/cu126. Or hide the GPU with CUDA_VISIBLE_DEVICES=''.",
     )
 

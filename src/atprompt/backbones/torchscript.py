@@ -20,8 +20,10 @@ def is_archive(path: Path) -> bool:
 
 
 def read(path: Path) -> dict[str, Tensor]:
+    from torch.jit._serialization import load  # PyTorch 2.16 has no public reader left for the format
+
     with warnings.catch_warnings(action="ignore"):  # TorchScript is deprecated, but it is what OpenAI published
-        state = torch.jit.load(path, map_location="cpu").state_dict()
+        state = load(path, map_location="cpu").state_dict()
     return {name: tensor for name, tensor in state.items() if name not in NOT_WEIGHTS}
 
 

@@ -4,7 +4,7 @@ import os
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from itertools import islice
+from itertools import batched
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any, NamedTuple
@@ -89,7 +89,7 @@ class Classifier:
         towers = " + ".join(backbones_of(self.checkpoint, self.model.clip.name))
         return f"Classifier({self.checkpoint.trainer} on {towers}, {len(self.classes):,} classes)"
 
-    def __reduce__(self) -> tuple[Callable[..., "Classifier"], tuple[Any, ...]]:
+    def __reduce__(self) -> tuple[Callable[..., Classifier], tuple[Any, ...]]:
         clip, checkpoint = self.model.clip, replace(self.checkpoint, source="The pickled model")
         return _unpickled, (checkpoint, clip.name, self.model.options.PREC, clip.device.type == "cuda")
 
@@ -155,8 +155,7 @@ class Classifier:
     def _encoded(self, images: Images, skipped: list[UnreadableImage] | None = None) -> Iterator[Encoded]:
         """A batch at a time. Given `skipped`, unreadable images go there."""
         clip = self.model.clip
-        remaining = _snapshots(images, skipped)
-        while batch := list(islice(remaining, CHUNK * clip.batch)):
+        for batch in batched(_snapshots(images, skipped), CHUNK * clip.batch, strict=False):
             given, sources = zip(*batch)
             failed: dict[int, UnreadableImage] = {}
             views = ImageSet(sources, clip.device, self.read_image, failed=None if skipped is None else failed)

@@ -52,7 +52,7 @@ class Evaluation:
     paths: list[str] = field(default_factory=list)
     confidences: list[float] = field(default_factory=list)
     unknown: list[bool] = field(default_factory=list)
-    zero_shot: "Evaluation | None" = None
+    zero_shot: Evaluation | None = None
     summary: list[str] = field(default_factory=list)
     groups: list[int] | None = None
     mislabelled: list[Mistake] = field(default_factory=list)

@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 
 
 class Candidate(NamedTuple):
-    prediction: "Prediction"
+    prediction: Prediction
     margin: float  # between its two highest probabilities
     embedding: Tensor
 
@@ -35,7 +35,7 @@ class Shortlist:
         self.count, self.labelled = count, labelled
         self.candidates: list[Candidate] = []
 
-    def add(self, predictions: list["Prediction"], probabilities: Tensor, embeddings: Tensor) -> None:
+    def add(self, predictions: list[Prediction], probabilities: Tensor, embeddings: Tensor) -> None:
         """Consider a batch, with its `probabilities` (images, classes) and unit `embeddings` (images, width)."""
         best = probabilities.topk(min(2, probabilities.shape[1])).values
         margins = best[:, 0] - best[:, 1:].sum(1)
@@ -45,7 +45,7 @@ class Shortlist:
             self.candidates.sort(key=lambda each: (each.prediction.unknown, each.margin))
             del self.candidates[ridge.CANDIDATES :]
 
-    def chosen(self) -> list["Prediction"]:
+    def chosen(self) -> list[Prediction]:
         """The most worth labelling first."""
         candidates = [each for each in self.candidates if not self._is_labelled(each.prediction.image)]
         if not candidates:

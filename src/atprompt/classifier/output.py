@@ -50,7 +50,7 @@ class Output:
             if name == MODEL:
                 return bool(Checkpoint.read(self.path / MODEL))
             results = read_json(self.path / RESULTS)
-        except (UserError, OSError):
+        except UserError, OSError:
             return False
         has_results = isinstance(results, dict) and results.keys() >= {"accuracy", "trainer", "attributes"}
         return has_results and (name == RESULTS or results["accuracy"] is not None)  # no scores, no picture

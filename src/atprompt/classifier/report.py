@@ -33,7 +33,7 @@ def check_replaceable(path: Path) -> None:
     )
 
 
-def write_report(evaluation: "Evaluation", path: Path) -> None:
+def write_report(evaluation: Evaluation, path: Path) -> None:
     check_replaceable(path)
     write(path, OPENING + render(evaluation, whole_page=True))
 
@@ -51,7 +51,7 @@ def thumbnail(path: str, pixel_range: PixelRange | None) -> str:
     return f"data:image/jpeg;base64,{base64.b64encode(jpeg.getvalue()).decode()}"
 
 
-def render(evaluation: "Evaluation", whole_page: bool) -> str:
+def render(evaluation: Evaluation, whole_page: bool) -> str:
     """The page; or, for a notebook, its body with styles that touch nothing else."""
     import jinja2
 

@@ -142,7 +142,7 @@ def predict_arguments(parser: ArgumentParser) -> None:
     _add_device(parser, PRECISIONS)
 
 
-def _line(prediction: "Prediction", form: str, ranks: int) -> str:
+def _line(prediction: Prediction, form: str, ranks: int) -> str:
     from atprompt.formats import csv_line, printable
 
     image, ranked = str(prediction.image), {name: round(chance, 6) for name, chance in prediction.probabilities.items()}
@@ -157,7 +157,7 @@ def _line(prediction: "Prediction", form: str, ranks: int) -> str:
     return f"{'unknown ' if prediction.unknown else ''}{likeliest}{printable(image)}\n"
 
 
-def _print_predictions(predictions: Iterable["Prediction"], form: str, ranks: int) -> int:
+def _print_predictions(predictions: Iterable[Prediction], form: str, ranks: int) -> int:
     """Print each as it comes, and return how many there were. `ranks` are the classes shown for an image."""
     from atprompt.formats import csv_line
 

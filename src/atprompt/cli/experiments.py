@@ -33,7 +33,7 @@ def _add_selection(parser: ArgumentParser) -> None:
     add_run_arguments(parser)
 
 
-def _execute(table: "Table", args: Namespace, settings: dict[str, Any]) -> int:
+def _execute(table: Table, args: Namespace, settings: dict[str, Any]) -> int:
     """Run `table`, with `settings` over each of its rows."""
     from atprompt.config.recipes import transfer_source
     from atprompt.data.dataset import DATASETS

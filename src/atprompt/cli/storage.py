@@ -52,7 +52,7 @@ def data(args: Namespace) -> int:
     return int(failed)
 
 
-def _list(datasets: list[type["Dataset"]], root: str) -> None:
+def _list(datasets: list[type[Dataset]], root: str) -> None:
     from atprompt.formats import Sheet
 
     rows = []
@@ -65,7 +65,7 @@ def _list(datasets: list[type["Dataset"]], root: str) -> None:
     print(Sheet(f"Datasets in {root or '(no data root: set DATA)'}", header, rows).terminal(), end="")
 
 
-def _download_and_check(dataset: type["Dataset"], root: Path, args: Namespace) -> list[str]:
+def _download_and_check(dataset: type[Dataset], root: Path, args: Namespace) -> list[str]:
     """What is wrong with the dataset, once it is downloaded if that was asked for."""
     from atprompt.data.check import problems
     from atprompt.data.download import install

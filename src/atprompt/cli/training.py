@@ -120,7 +120,7 @@ def _flags(args: Namespace) -> dict[str, Any]:
     return {key: value for key, value in flags.items() if value not in (None, "")}
 
 
-def _layers(args: Namespace, command: "Translation") -> list["Layer"]:
+def _layers(args: Namespace, command: Translation) -> list[Layer]:
     """The translated settings, each under the name of its source. A release's script is not what its user typed."""
     from atprompt.config.layers import TYPED, Layer
 
@@ -130,7 +130,7 @@ def _layers(args: Namespace, command: "Translation") -> list["Layer"]:
     return [Layer(TYPED if key in typed else "a config file", {key: value}) for key, value in command.settings.items()]
 
 
-def _translate(args: Namespace, weakest: dict[str, Any], flags: dict[str, Any], tests_model: bool) -> "Translation":
+def _translate(args: Namespace, weakest: dict[str, Any], flags: dict[str, Any], tests_model: bool) -> Translation:
     """The command in our names and keys, whether it was written for us or for a release.
 
     Later ones win: `weakest`, the method file, `flags`, and the pairs.

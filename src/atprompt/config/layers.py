@@ -48,7 +48,7 @@ def current(cfg: CfgNode, key: str) -> Any:
     """The value of `key`, which must be one of the config's."""
     try:
         value = get(cfg, key)
-    except (KeyError, TypeError):
+    except KeyError, TypeError:
         value = CfgNode()
     if isinstance(value, CfgNode):
         raise unknown("config key", key, flatten(cfg))

@@ -56,7 +56,7 @@ class Option:
     of_schedule: bool = False
 
     @classmethod
-    def of(cls, declared: Any) -> "Option":
+    def of(cls, declared: Any) -> Option:
         """A bare default is declaration enough."""
         return declared if isinstance(declared, Option) else cls(declared)
 

@@ -7,7 +7,6 @@ import tarfile
 import zipfile
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from importlib import import_module
 from itertools import product
 from pathlib import Path
 
@@ -178,9 +177,7 @@ def extract(archive: Path, folder: Path) -> None:
         with zipfile.ZipFile(archive) as zipped:
             zipped.extractall(folder)
     else:
-        # Python has the filter from 3.11.4 on, and Debian 12 ships 3.11.2.
-        library = tarfile if hasattr(tarfile, "data_filter") else import_module("backports.tarfile")
-        with library.open(archive) as tarred:
+        with tarfile.open(archive) as tarred:
             tarred.extractall(folder, filter="data")
 
 

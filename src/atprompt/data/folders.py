@@ -34,14 +34,14 @@ class Folder:
     path: Path
     images: list[str] = field(default_factory=list)
     tables: list[Path] = field(default_factory=list)
-    folders: list["Folder"] = field(default_factory=list)
+    folders: list[Folder] = field(default_factory=list)
     skipped: Skipped = field(default_factory=dict)
 
     @property
     def name(self) -> str:
         return self.path.name
 
-    def walk(self) -> Iterator["Folder"]:
+    def walk(self) -> Iterator[Folder]:
         yield self
         for folder in self.folders:
             yield from folder.walk()
@@ -49,7 +49,7 @@ class Folder:
     def all_images(self) -> list[str]:
         return [image for folder in self.walk() for image in folder.images]
 
-    def filled(self) -> list["Folder"]:
+    def filled(self) -> list[Folder]:
         """The subfolders that hold an image at any depth."""
         return [child for child in self.folders if any(folder.images for folder in child.walk())]
 

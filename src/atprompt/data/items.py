@@ -4,11 +4,10 @@ import os
 import random
 from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 VALIDATION_SHOTS = 4
 LITTER = ("thumbs.db", "desktop.ini", "__macosx", "@eadir")
-T = TypeVar("T")
 
 
 class Item(NamedTuple):
@@ -26,7 +25,7 @@ class Splits(NamedTuple):
     test: list[Item]
 
 
-def sample(group: Sequence[T], shots: int, rng: random.Random) -> list[T]:
+def sample[T](group: Sequence[T], shots: int, rng: random.Random) -> list[T]:
     """A group smaller than `shots` is kept whole, and does not advance the generator."""
     return rng.sample(group, shots) if len(group) >= shots else list(group)
 

@@ -58,13 +58,13 @@ def read_table(path: Path) -> Table:
         return parse_delimited(str(path), read_text(path))
     try:
         return _read_structured(path, suffix)
-    except (UserError, FileNotFoundError, PermissionError):
+    except UserError, FileNotFoundError, PermissionError:
         raise
     except Exception as error:  # each format's parser fails in ways of its own
         raise UserError(f"{path} is not a valid {suffix} table ({error}). Correct it, or save it as CSV.") from error
 
 
-def table_of_frame(name: str, frame: "DataFrame", has_header: bool = True) -> Table:
+def table_of_frame(name: str, frame: DataFrame, has_header: bool = True) -> Table:
     """A DataFrame as a table that messages call `name`."""
     values = frame.astype(object).where(frame.notna(), "").itertuples(index=False, name=None)
     lines = [Line(number, [_text(name, value) for value in row]) for number, row in enumerate(values, 1)]

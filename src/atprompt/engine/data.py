@@ -1,5 +1,6 @@
 """A run's data: the dataset that its config names, and a feed for each split."""
 
+import sys
 from collections.abc import Sequence
 from contextlib import nullcontext
 from dataclasses import replace
@@ -16,6 +17,7 @@ from atprompt.images.crops import Crop
 from atprompt.images.reading import PhotoReader, PixelRange, read_plain
 from atprompt.images.views import ImageSet
 
+LOADERS = ["train_loader_x", "train_loader_u", "val_loader", "test_loader"]  # of a DataManager
 FAST_TRANSFORMS = ["random_resized_crop", "random_flip", "normalize"]
 BROKEN_TRANSFORMS = ["imagenet_policy", "cifar10_policy", "svhn_policy", "randaugment"]  # they use NumPy's `int`
 
@@ -35,6 +37,13 @@ def needs_loaders(cfg: CfgNode, wrapper: type | None = None) -> str:
     return reason
 
 
+def fork_workers(manager: Any) -> None:
+    """Python's default, a fork server, would import PyTorch and run the user's script anew in every epoch's workers."""
+    for loader in (getattr(manager, name) for name in LOADERS):
+        if sys.platform == "linux" and loader is not None and loader.num_workers:
+            loader.multiprocessing_context = "fork"
+
+
 class Data:
     """From a resolved config.
 
@@ -50,6 +59,7 @@ class Data:
         self.loader_reason = needs_loaders(cfg, wrapper)
         with nullcontext() if self.loader_reason else silenced():
             self.manager = host.DataManager(cfg, dataset_wrapper=wrapper or Transformed)
+        fork_workers(self.manager)
         self.dataset = self.manager.dataset
         self.read_image = getattr(self.dataset, "read_image", read_plain)
         if self.loader_reason:

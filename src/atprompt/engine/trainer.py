@@ -17,7 +17,7 @@ from atprompt import host
 from atprompt.console import say
 from atprompt.engine import checks, leaks, models
 from atprompt.engine.configure import chosen
-from atprompt.engine.data import Data
+from atprompt.engine.data import LOADERS, Data
 from atprompt.engine.declaration import TRAINERS, Declaration
 from atprompt.engine.feed import Feed, epoch_seed, rebatch
 from atprompt.engine.identity import data_digest, planned_identity, test_fingerprints
@@ -96,7 +96,7 @@ class Trainer(Declaration, host.TrainerX):
         self.device = self.clip.device
         self.data = Data(self.cfg, self.clip, self.dataset_wrapper)
         self.dataset, self.dm = self.data.dataset, self.data.manager
-        for name in ("train_loader_x", "train_loader_u", "val_loader", "test_loader"):  # as Dassl's trainers have them
+        for name in LOADERS:  # as Dassl's trainers have them
             setattr(self, name, getattr(self.dm, name))
         self.num_classes, self.lab2cname = self.dm.num_classes, self.dm.lab2cname
         checks.check_data(self.cfg, self.data, self.draws_own_views)

@@ -99,7 +99,7 @@ class Cell:
     source: str = ""  # for transfer: the dataset to train on
 
     @classmethod
-    def of(cls, protocol: str, settings: Mapping[str, Any]) -> "Cell":
+    def of(cls, protocol: str, settings: Mapping[str, Any]) -> Cell:
         """The cell whose dataset, trainer, seed and shots are among `settings`."""
         rest = dict(settings)
         dataset, trainer = DATASETS[rest.pop("DATASET.NAME")].id, rest.pop("TRAINER.NAME")

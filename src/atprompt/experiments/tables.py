@@ -44,7 +44,7 @@ class Row:
         sets_layout = any(key in self.settings for key in (CONTROL, "TRAINER.ATPROMPT.PLACEMENT"))
         return bool(self.trainer) and TRAINERS[self.trainer].anchored and not sets_layout
 
-    def control(self) -> "Row":
+    def control(self) -> Row:
         """The same layout and schedule without the attribute words."""
         return Row(
             trainer=self.trainer,
@@ -76,7 +76,7 @@ class Table:
     overrides: dict[str, Any] = field(default_factory=dict)  # settings that the user laid over every row
 
     @classmethod
-    def of(cls, described: dict[str, Any]) -> "Table":
+    def of(cls, described: dict[str, Any]) -> Table:
         rest = {key: value for key, value in described.items() if key != "rows"}
         return cls(rows=[Row(**row) for row in described["rows"]], **rest)
 

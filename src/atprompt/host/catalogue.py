@@ -3,15 +3,13 @@
 import pkgutil
 from collections.abc import Iterator
 from importlib import import_module
-from typing import Any, Generic, TypeVar
+from typing import Any
 
 from atprompt.errors import unknown
 from atprompt.host import plugins
 
-T = TypeVar("T")
 
-
-class Catalogue(Generic[T]):
+class Catalogue[T]:
     """The classes of one `kind`. Those of `package` and of plugins are imported when one is first asked for.
 
     Each is entered in the host's registry too, unless a fork has a class of that name already.

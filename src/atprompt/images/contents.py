@@ -5,7 +5,7 @@ import os
 import time
 from collections.abc import Callable, Iterable
 from functools import lru_cache, wraps
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 import numpy as np
 import xxhash
@@ -22,8 +22,6 @@ from atprompt.images.reading import (
 )
 from atprompt.images.store import open_store
 
-T = TypeVar("T")
-
 VERSION = 1  # raise it when the same file would give other `Contents`
 REMEMBERED = 2**18  # files
 SETTLED = 2  # seconds. A file that is younger could change again without its coarse timestamp showing it.
@@ -39,7 +37,7 @@ class Contents(NamedTuple):
     values: PixelRange | None  # the darkest and brightest, of greyscale of more than 8 bits
 
 
-def _once_per_file(function: Callable[[str], T]) -> Callable[[str], T]:
+def _once_per_file[T](function: Callable[[str], T]) -> Callable[[str], T]:
     """Remember a function's result for a path, until the file changes."""
     remembered = lru_cache(REMEMBERED)(lambda path, version: function(path))
 

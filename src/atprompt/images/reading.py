@@ -12,16 +12,12 @@ from functools import cache
 from typing import Self
 
 import numpy as np
+import simplejpeg
 from PIL import ExifTags, Image, UnidentifiedImageError
 
 from atprompt.errors import UserError
 from atprompt.formats import printable
 from atprompt.images.crops import ASPECT
-
-try:
-    import simplejpeg
-except ImportError:  # it has no build for the newest Pythons, and PIL gives the same bytes
-    simplejpeg = None
 
 ImageLike = str | os.PathLike[str] | Image.Image | bytes
 PixelRange = tuple[float, float]  # the values that become black and white
@@ -146,7 +142,7 @@ class PhotoReader:
 def _upright_turn(image: Image.Image) -> Image.Transpose | None:
     try:
         return UPRIGHT.get(image.getexif().get(ExifTags.Base.Orientation, 1))
-    except (SyntaxError, struct.error):  # damaged metadata, which viewers pass over too
+    except SyntaxError, struct.error:  # damaged metadata, which viewers pass over too
         return None
 
 
@@ -168,7 +164,7 @@ def decode(source: ImageLike, read: Callable[[ImageLike], Image.Image]) -> np.nd
     An ordinary JPEG skips PIL, which holds the interpreter's lock for much of its work. Both use libjpeg-turbo, so the
     bytes are the same. Whatever is unusual or faulty about a file is left to `read`.
     """
-    if simplejpeg and isinstance(source, str | os.PathLike) and os.fspath(source).lower().endswith((".jpg", ".jpeg")):
+    if isinstance(source, str | os.PathLike) and os.fspath(source).lower().endswith((".jpg", ".jpeg")):
         with suppress(Exception), open(source, "rb", buffering=0) as file:
             content = file.read()
             height, width, colours, _ = simplejpeg.decode_jpeg_header(content)

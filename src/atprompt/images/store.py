@@ -78,7 +78,7 @@ def open_store() -> Store:
     setting = os.environ.get("ATPROMPT_CACHE_GB") or DEFAULT_LIMIT_GB
     try:
         limit = int(float(setting) * 1e9)
-    except (ValueError, OverflowError):
+    except ValueError, OverflowError:
         raise UserError(f"ATPROMPT_CACHE_GB is {setting!r}. Set it to a number of gigabytes, such as 10.") from None
     return _open(cache_folder() / "features", limit)
 

@@ -3,11 +3,9 @@
 import time
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, TypeVar
+from typing import Any
 
 from atprompt.machine import usable_cores
-
-T = TypeVar("T")
 
 TRIED = 4  # items that the calling thread does first
 SLOW = 250e-6  # seconds an item. Below this, threads lose more to the interpreter's lock than they gain.
@@ -18,7 +16,7 @@ def usual_workers() -> int:
     return min(usable_cores(), 16)
 
 
-def spread(function: Callable[[Any], T], items: Sequence[Any], workers: int) -> Iterator[T]:
+def spread[T](function: Callable[[Any], T], items: Sequence[Any], workers: int) -> Iterator[T]:
     """Results in order. Large files and slow disks get `workers` threads; small files in memory get none."""
     times = []
     for item in items[:TRIED]:

@@ -98,16 +98,16 @@ class ImageSet:
             self.kept[index] = image
             self.host_room -= image.size
 
-    def centred(self) -> "Views":
+    def centred(self) -> Views:
         """Every image under the test transform."""
         return Views(self, np.arange(len(self)), np.zeros(len(self), np.uint64), None)
 
-    def epoch(self, crop: Crop, seed: int, epoch: int) -> "Views":
+    def epoch(self, crop: Crop, seed: int, epoch: int) -> Views:
         """One fresh view of every image, in the epoch's shuffled order."""
         order = mix(np.arange(len(self), dtype=np.uint64), seed, epoch).argsort()
         return Views(self, order, mix(self.digests[order], seed, epoch), crop)
 
-    def cut(self, views: "Views", preprocess: Preprocess) -> Tensor:
+    def cut(self, views: Views, preprocess: Preprocess) -> Tensor:
         """The views as bytes (n, size, size, 3) on the device."""
         size, fitting = preprocess.size, (preprocess.resize, preprocess.kept_share)
         on_device = has_triton(self.device) and preprocess.interpolation == "bicubic" and preprocess.resize != "longest"
@@ -175,7 +175,7 @@ class Views:
         return replace(self, **{name: array[which] for name, array in self._arrays().items()})  # type: ignore[arg-type]
 
     @staticmethod
-    def join(parts: Sequence["Views"]) -> "Views":
+    def join(parts: Sequence[Views]) -> Views:
         """Views of one set of images, end to end."""
         index, keys = np.concatenate([part.index for part in parts]), np.concatenate([part.keys for part in parts])
         return Views(parts[0].images, index, keys, parts[0].crop)

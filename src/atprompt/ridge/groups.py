@@ -96,6 +96,6 @@ def folds(groups: Tensor, labels: Tensor, count: int) -> Tensor:
     return group_labels.argsort(stable=True).argsort()[groups] % count
 
 
-def _components(graph: "scipy.sparse.coo_array") -> Tensor:
+def _components(graph: scipy.sparse.coo_array) -> Tensor:
     """For each node, the number of its connected component."""
     return torch.from_numpy(scipy.sparse.csgraph.connected_components(graph, directed=False)[1]).long()

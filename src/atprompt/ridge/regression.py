@@ -51,7 +51,7 @@ class Examples:
         """The labels, less `share` of the prior's probabilities."""
         return self.one_hot(rows) - share * self.prior_probabilities(rows) if share else self.one_hot(rows)
 
-    def subset(self, rows: Tensor) -> "Examples":
+    def subset(self, rows: Tensor) -> Examples:
         groups = self.groups[rows].unique(return_inverse=True)[1]
         prior = prior_subset(self.prior, rows, self.class_count)
         return Examples(self.inputs[rows], self.labels[rows], groups, self.weights[rows], prior, self.class_count)
@@ -92,10 +92,10 @@ class Scorer:
     prior_weight: Tensor
 
     @classmethod
-    def of(cls, ridge: Ridge, class_gains: Tensor, share: float) -> "Scorer":
+    def of(cls, ridge: Ridge, class_gains: Tensor, share: float) -> Scorer:
         return cls(class_gains * ridge.coefficients, class_gains * share)
 
-    def towards(self, other: "Scorer", weight: float) -> "Scorer":
+    def towards(self, other: Scorer, weight: float) -> Scorer:
         return Scorer(
             self.coefficients.lerp(other.coefficients, weight), self.prior_weight.lerp(other.prior_weight, weight)
         )

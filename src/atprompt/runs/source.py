@@ -14,6 +14,7 @@ import xxhash
 
 FRAMEWORKS = ("builtins", "torch", "dassl", "typing", "atprompt.host")  # whose base classes are not part of a method
 DESCRIPTIVE = ("keys", "title")  # class attributes that hold help and names; the settings are compared by value
+GENERATED = ("__annotate", "__replace__")  # how the names begin of methods that only some Pythons add to a class
 CONSTANTS = (bool, int, float, str, bytes, type(None))
 INSTALLED = {"site-packages", "dist-packages"}
 
@@ -62,7 +63,7 @@ class _Walk:
         yield from self.texts(cls.__bases__)
         for name, member in sorted(vars(cls).items()):
             is_bookkeeping = name.startswith("__") and not isinstance(_unwrapped(member), FunctionType)
-            if not is_bookkeeping and name not in DESCRIPTIVE and not name.startswith("__annotate"):
+            if not is_bookkeeping and name not in DESCRIPTIVE and not name.startswith(GENERATED):
                 yield name
                 yield from self.texts(member)
 
@@ -104,7 +105,7 @@ def _syntax(function: FunctionType) -> ast.AST | None:
     """Without docstrings, or None if the source cannot be had."""
     try:
         tree = ast.parse(textwrap.dedent(inspect.getsource(function)))
-    except (OSError, SyntaxError):
+    except OSError, SyntaxError:
         return None
     for node in ast.walk(tree):
         if isinstance(node, ast.FunctionDef) and ast.get_docstring(node) is not None:
