@@ -9,6 +9,8 @@ from torch import Tensor
 
 from atprompt.backbones.packing import ROW
 
+FUSED = {"enable_fp_fusion": True}  # multiply and add in one step. Triton warns if a launch leaves this to its default.
+
 
 @triton.jit
 def _standardise(x: tl.tensor, inside: tl.tensor, eps: float, D: tl.constexpr) -> tl.tensor:
@@ -53,7 +55,7 @@ def _by_row(kernel: Any, *tensors: Tensor | None, like: Tensor, eps: float) -> N
     width = like.shape[-1]
     block = triton.next_power_of_2(width)
     dense = [None if tensor is None else tensor.contiguous() for tensor in tensors]
-    kernel[(like.numel() // width,)](*dense, eps, width, block, num_warps=max(1, block // 512))
+    kernel[(like.numel() // width,)](*dense, eps, width, block, num_warps=max(1, block // 512), **FUSED)
 
 
 def shifted_norm(x: Tensor, shift: Tensor, weight: Tensor, bias: Tensor, eps: float) -> Tensor:
@@ -116,7 +118,7 @@ def _tree_attention(
 
 def _by_head(qkv: Tensor, reach: Tensor, out: Tensor, grad_qkv: Tensor | None, heads: int) -> None:
     rows, slots, _ = qkv.shape
-    _tree_attention[(rows * heads,)](qkv, reach, out, grad_qkv, slots, len(reach), heads, ROW, num_warps=8)
+    _tree_attention[(rows * heads,)](qkv, reach, out, grad_qkv, slots, len(reach), heads, ROW, num_warps=8, **FUSED)
 
 
 class TreeAttention(torch.autograd.Function):
@@ -161,6 +163,6 @@ def linear_silu(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
     (n, k), rows = weight.shape, x.numel() // x.shape[-1]
     out = x.new_empty(*x.shape[:-1], n)
     _linear_silu[(triton.cdiv(rows, 128) * (n // 128),)](
-        x.contiguous(), weight, bias, out, rows, n, k, 128, 128, num_warps=8, num_stages=3
+        x.contiguous(), weight, bias, out, rows, n, k, 128, 128, num_warps=8, num_stages=3, **FUSED
     )
     return out

@@ -66,5 +66,6 @@ def resample(images: list[Tensor], windows: np.ndarray, size: int) -> Tensor:
     described = np.hstack([np.array([(image.data_ptr(), image.shape[1]) for image in images]), counts])
     out = torch.empty(len(images), size, size, 3, dtype=torch.uint8, device=device)
     block = triton.next_power_of_2(3 * size)
-    _resample[size, len(images)](upload(described, device), first, taps.contiguous(), out, count, size, block)
+    tensors = upload(described, device), first, taps.contiguous(), out
+    _resample[size, len(images)](*tensors, count, size, block, enable_fp_fusion=False)  # it has only integers
     return out
