@@ -29,6 +29,10 @@ class Log(io.TextIOBase):
     def flush(self) -> None:
         self.console.flush()
 
+    def close(self) -> None:
+        self.file.close()
+        super().close()
+
     def isatty(self) -> bool:
         return self.console.isatty()
 
@@ -47,12 +51,8 @@ class _Sink(io.StringIO):
 
 @contextmanager
 def logged() -> Iterator[Log]:
-    log = Log(sys.stdout)
-    try:
-        with redirect_stdout(log):
-            yield log
-    finally:
-        log.file.close()
+    with Log(sys.stdout) as log, redirect_stdout(log):
+        yield log
 
 
 @contextmanager
